@@ -1,0 +1,1 @@
+"""The maths of quantization, in torch alone: no models, no files."""
