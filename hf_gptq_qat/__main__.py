@@ -1,0 +1,3 @@
+from hf_gptq_qat.cli.main import main
+
+main()

@@ -1,0 +1,86 @@
+"""Put a checkpoint into a folder so that nothing else there is lost and nothing half-written loads."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from transformers.utils import CONFIG_NAME
+
+from hf_gptq_qat.artifacts.layout import MARKER
+from hf_gptq_qat.artifacts.manifest import MANIFEST_FILE
+
+MODEL_FILES = (CONFIG_NAME, "*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin", "*.gguf")
+
+
+def check_destination(folder: Path) -> set[str]:
+    """Refuse a place that cannot take a checkpoint. Returns the files of an earlier one of ours."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise NotADirectoryError(f"{nearest} is a file, not a folder")
+    if not os.access(nearest, os.W_OK):
+        raise PermissionError(f"{nearest} is not writable")
+    ours = _earlier_checkpoint(folder)
+    if foreign := sorted({file.name for pattern in MODEL_FILES for file in folder.glob(pattern)} - ours):
+        raise FileExistsError(f"{folder} holds another model ({foreign[0]}); choose another folder")
+    return ours
+
+
+def _earlier_checkpoint(folder: Path) -> set[str]:
+    try:
+        listed = {name.split("/")[0] for name in json.loads((folder / MANIFEST_FILE).read_bytes())["files"]}
+        # Another model saved over ours leaves our manifest behind, but not our marker.
+        if (folder / CONFIG_NAME).exists():
+            json.loads((folder / CONFIG_NAME).read_bytes())["quantization_config"][MARKER]
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return set()
+    return {file.name for file in folder.iterdir() if file.name in listed} | {MANIFEST_FILE}
+
+
+@contextmanager
+def staged(folder: Path, outdated: set[str]) -> Iterator[Path]:
+    """A scratch folder whose files, if the block succeeds, move into `folder` in place of `outdated`."""
+    created = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))  # on the same disk, so that moves are renames
+    new, old = scratch / "new", scratch / "old"
+    try:
+        new.mkdir()
+        old.mkdir()
+        yield new
+        _swap(folder, new, old, outdated)
+        shutil.rmtree(old)
+    finally:
+        if not (old.exists() and any(old.iterdir())):  # else the rollback failed too, and these are the only copy
+            shutil.rmtree(scratch)
+        if created and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _swap(folder: Path, new: Path, old: Path, outdated: set[str]) -> None:
+    """Nothing loads without config.json, so it leaves first and comes last.
+
+    The manifest does the opposite, so that a folder left by a kill is still known as ours.
+    """
+
+    def rank(name: str) -> int:
+        return {MANIFEST_FILE: 0, CONFIG_NAME: 2}.get(name, 1)
+
+    arriving = sorted((file.name for file in new.iterdir()), key=rank)
+    leaving = sorted(outdated | {name for name in arriving if (folder / name).exists()}, key=rank, reverse=True)
+    for file in filter(Path.is_file, new.iterdir()):
+        with file.open("rb+") as content:
+            os.fsync(content.fileno())
+    moves = [(folder / name, old / name) for name in leaving] + [(new / name, folder / name) for name in arriving]
+    done = []
+    try:
+        for source, target in moves:
+            source.replace(target)
+            done.append((source, target))
+    except BaseException:
+        for source, target in reversed(done):
+            target.replace(source)
+        raise

@@ -1,0 +1,108 @@
+"""The compressed-tensors `pack-quantized` layout, as stock transformers reads it. See docs/format.md."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_gptq_qat.core.grid import Grid, QuantizedWeight
+from hf_gptq_qat.core.packing import PackedWeight, pack, unpack
+from hf_gptq_qat.core.recipe import Recipe
+from hf_gptq_qat.model.layers import linear_layers, packed_layers
+from hf_gptq_qat.nn.linear import PackedLinear
+
+FORMAT_VERSION = 1
+MARKER = "hf_gptq_qat"
+
+
+def stock_config(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
+    """The `quantization_config` of config.json, with a marker that tells our loader the rest."""
+    layers = packed_layers(model)
+    by_size = defaultdict(list)
+    for name, layer in layers.items():
+        by_size[layer.group_size].append(name)
+    transposed = any(layer.transposed for layer in layers.values())
+    grouped = recipe.group_size not in (-1, "tensor")
+
+    # The commonest size is given by class, and any other by name.
+    sizes = sorted(by_size, key=lambda size: -len(by_size[size])) if grouped else [max(by_size)]
+    targets = [["Conv1D" if transposed else "Linear"], *(by_size[size] for size in sizes[1:])]
+    groups = {
+        f"group_{index}": {"targets": names, "weights": _weight_arguments(recipe, size, transposed)}
+        for index, (size, names) in enumerate(zip(sizes, targets, strict=True))
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": [name for name, _ in linear_layers(model)],
+        # Without this the stock loader leaves Conv1D layers with random weights, and says nothing.
+        **({"dequantize": True} if transposed else {}),
+        MARKER: {
+            "format_version": FORMAT_VERSION,
+            "recipe": recipe.settings(),
+            "group_sizes": {name: layer.group_size for name, layer in layers.items()},
+        },
+    }
+
+
+def _weight_arguments(recipe: Recipe, group_size: int, transposed: bool) -> dict[str, Any]:
+    strategy: dict[str, Any]
+    if recipe.group_size == "tensor":
+        strategy = {"strategy": "tensor"}
+    elif transposed:
+        strategy = {"strategy": "block", "block_structure": [group_size, 1]}
+    elif recipe.group_size == -1:
+        strategy = {"strategy": "channel"}
+    else:
+        strategy = {"strategy": "group", "group_size": group_size}
+    return {"num_bits": recipe.bits, "type": "int", "symmetric": recipe.symmetric, "dynamic": False, **strategy}
+
+
+def stored_as_is(layer: PackedLinear, recipe: Recipe) -> bool:
+    """Whether the layer's tensors go to disk as they are in memory."""
+    return not layer.transposed and recipe.group_size != "tensor"
+
+
+def to_stored(layer: PackedLinear, recipe: Recipe) -> dict[str, Tensor]:
+    """The tensors that stand for the layer's weight on disk."""
+    if stored_as_is(layer, recipe):
+        return {name: tensor for name, tensor in layer.state_dict().items() if name != "bias"}
+    weight = layer.packed.unpack()
+    codes, scale, zero = weight.codes, weight.grid.scale, weight.grid.zero
+    if layer.transposed:
+        codes, scale, zero = codes.T, scale.T, zero.T
+    if recipe.group_size == "tensor":
+        scale, zero = scale[0, :1], zero[0, :1]
+    tensors = {
+        "weight_packed": pack(codes, layer.bits),
+        "weight_scale": scale.clone(memory_format=torch.contiguous_format),
+        "weight_shape": torch.tensor(codes.shape, device=codes.device),
+    }
+    if not recipe.symmetric:
+        tensors["weight_zero_point"] = (zero.int() - 2 ** (layer.bits - 1)).to(torch.int8).contiguous()
+    return tensors
+
+
+def from_stored(layer: PackedLinear, recipe: Recipe) -> PackedWeight:
+    """Undo `to_stored`, for a layer that is not `stored_as_is` and has been loaded with the tensors on disk."""
+    scale: Tensor = layer.weight_scale
+    signed_zero = torch.zeros_like(scale) if layer.weight_zero_point is None else layer.weight_zero_point
+    zero = (signed_zero.int() + 2 ** (layer.bits - 1)).byte()
+    codes = unpack(layer.weight_packed, layer.bits, layer.out_features if layer.transposed else layer.in_features)
+    if layer.transposed:
+        codes = codes.T
+    if recipe.group_size == "tensor":
+        scale, zero = scale.expand(len(codes), 1), zero.expand(len(codes), 1)
+    else:
+        scale, zero = scale.T, zero.T
+    return PackedWeight.of(QuantizedWeight(codes, Grid(scale, zero, layer.bits)), recipe.symmetric)
+
+
+def stored_state(model: nn.Module, recipe: Recipe) -> dict[str, Tensor]:
+    state = model.state_dict()
+    for name, layer in packed_layers(model).items():
+        state |= {f"{name}.{part}": tensor for part, tensor in to_stored(layer, recipe).items()}
+    return state

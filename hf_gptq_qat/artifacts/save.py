@@ -1,0 +1,46 @@
+"""`save_pretrained` for a quantized model: weights, tokenizer, card and manifest, all or nothing."""
+
+import os
+import shutil
+import warnings
+from pathlib import Path
+from typing import Any
+
+from hf_gptq_qat.artifacts.card import CARD_FILE, render_card
+from hf_gptq_qat.artifacts.folder import check_destination, staged
+from hf_gptq_qat.artifacts.manifest import still_true, write_manifest
+
+SHARD_SIZE = "5GB"
+
+
+def save_checkpoint(
+    model: Any, save_directory: str | os.PathLike[str], is_main_process: bool = True, **options: Any
+) -> None:
+    """Takes the options of `PreTrainedModel.save_pretrained`, except `push_to_hub`."""
+    if options.get("push_to_hub"):
+        raise ValueError("push_to_hub=True is not supported yet: save the model, then upload its folder")
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("an offloaded model cannot be saved: load it without offloading")
+    if not model.should_save_on_this_rank(is_main_process):
+        return
+    folder = Path(save_directory)
+    outdated = check_destination(folder)
+    manifest = still_true(model.quantization_manifest, model)
+    if manifest["evaluation"] != model.quantization_manifest["evaluation"]:
+        warnings.warn("the weights have changed since they were evaluated, so no evaluation is saved", stacklevel=2)
+    model.quantization_manifest = manifest
+
+    with staged(folder, outdated) as new:
+        # Tensors keep the names that they have in memory, which are the ones in the config.
+        options = {"max_shard_size": SHARD_SIZE, **options, "save_original_format": False}
+        type(model).save_pretrained(model, new, **options)
+        users_own = {file.name for file in folder.iterdir()} - outdated
+        tokenizer = model.hf_quantizer.tokenizer
+        if tokenizer is not None and "tokenizer_config.json" not in users_own:
+            tokenizer.save_pretrained(new)
+        for file in list(new.iterdir()):
+            if file.name in users_own:
+                shutil.rmtree(file) if file.is_dir() else file.unlink()
+        write_manifest(manifest, new)
+        card = folder / CARD_FILE
+        (new / CARD_FILE).write_text(render_card(manifest, card.read_text("utf-8") if card.exists() else None), "utf-8")

@@ -1,0 +1,1 @@
+"""The `hf-gptq-qat` command: arguments and printing."""

@@ -1,0 +1,139 @@
+"""`quantize`, `evaluate` and `compare`."""
+
+import json
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+from transformers import AutoModelForCausalLM
+
+from hf_gptq_qat import evaluation
+from hf_gptq_qat.artifacts.folder import check_destination
+from hf_gptq_qat.artifacts.manifest import MANIFEST_FILE, weight_bytes
+from hf_gptq_qat.cli import output
+from hf_gptq_qat.cli.options import SOURCE, comma_separated, data_options, group_size, model_options, recipe_options
+from hf_gptq_qat.data.origin import load_tokenizer
+from hf_gptq_qat.hf.config import GptqQatConfig
+from hf_gptq_qat.reports import compare as comparing
+from hf_gptq_qat.reports.plots import plot_comparison
+from hf_gptq_qat.version import __version__
+
+GATE_FAILED = 3
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(__version__)
+def commands() -> None:
+    """Quantize language models to INT4, and measure what it costs."""
+
+
+@commands.command()
+@click.argument("model")
+@click.argument("out", type=click.Path(path_type=Path))
+@data_options
+@recipe_options()
+@model_options
+def quantize(
+    model: str, out: Path, revision: str, dtype: str, device: str | None, as_json: bool, **settings: Any
+) -> int:
+    """Quantize MODEL, a Hub id or a folder, evaluate it, and save it in OUT.
+
+    If the quality gate fails, OUT is still written and the exit status is 3.
+    """
+    config = GptqQatConfig(**settings)
+    check_destination(out)
+    _load(model, revision, dtype, device, config).save_pretrained(out)
+    manifest = json.loads((out / MANIFEST_FILE).read_bytes())
+    if as_json:
+        output.print_json(manifest)
+    else:
+        output.print_run(manifest)
+        click.echo(f"Saved in {out}")
+    return _status(manifest["decision"])
+
+
+@commands.command()
+@click.argument("model")
+@click.option("--dataset", "--eval-dataset", metavar="SOURCE", help=f"Test text: {SOURCE}. By default self-sampled.")
+@click.option("--reference", metavar="MODEL", help="The float model. By default the Hub model that the manifest names.")
+@recipe_options(only=("eval_samples", "max_length", "seed", "max_nll_ratio"))
+@model_options
+def evaluate(
+    model: str,
+    dataset: str | None,
+    reference: str | None,
+    max_nll_ratio: float,
+    revision: str,
+    dtype: str,
+    device: str | None,
+    as_json: bool,
+    **limits: Any,
+) -> int:
+    """Score MODEL, and compare it with its float original.
+
+    If the quality gate fails, the exit status is 3.
+    """
+    GptqQatConfig(max_nll_ratio=max_nll_ratio, **limits)  # to refuse bad values before loading anything
+    subject = _load(model, revision, dtype, device)
+    base = (
+        {"id": reference, "commit": "main"}
+        if reference
+        else getattr(subject, "quantization_manifest", {}).get("base_model")
+    )
+    original = _load(base["id"], base["commit"], subject.dtype, device) if base and base["commit"] else None
+    figures = evaluation.evaluate(subject, dataset, original, **limits)
+    decision = size = None
+    if original is not None:
+        decision = evaluation.decide(figures, max_nll_ratio)
+        size = {"float_bytes": weight_bytes(original), "quantized_bytes": weight_bytes(subject)}
+    if as_json:
+        output.print_json({"evaluation": figures, "decision": decision, "size": size})
+    else:
+        output.print_evaluation(figures, decision, size)
+    return _status(decision)
+
+
+@commands.command()
+@click.argument("model")
+@click.option(
+    "--group-sizes", type=comma_separated(group_size), default="row,128,64,32", show_default=True, metavar="SIZES"
+)
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), default="compare.png", show_default=True)
+@data_options
+@recipe_options(without=("method", "group_size", "max_nll_ratio"))
+@model_options
+def compare(
+    model: str,
+    group_sizes: list[int | str],
+    plot: Path,
+    revision: str,
+    dtype: str,
+    device: str | None,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Set MODEL in float beside RTN and GPTQ at several group sizes, in a table and a plot."""
+    if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(plot.parent, os.W_OK):
+        raise ValueError(f"--plot must be a .png, .svg or .pdf file in a folder that can be written, not {plot}")
+    config = GptqQatConfig(**settings, tokenizer=load_tokenizer(model, revision=revision))
+    comparison = comparing.compare(partial(_load, model, revision, dtype, device), config, group_sizes)
+    (output.print_json if as_json else output.print_comparison)(comparison)
+    plot_comparison(comparison, Path(model).name, plot)
+    click.echo(f"Plot saved as {plot}", err=as_json)
+
+
+def _load(name: str, revision: str, dtype: Any, device: str | None, config: GptqQatConfig | None = None) -> Any:
+    if name.startswith((".", "/", "~")) and not os.path.isdir(name):
+        raise FileNotFoundError(f"no such model folder: {name}")
+    options: dict[str, Any] = {} if config is None else {"quantization_config": config}
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    return AutoModelForCausalLM.from_pretrained(
+        name, revision=revision, dtype=dtype, device_map=device, trust_remote_code=False, **options
+    )
+
+
+def _status(decision: dict[str, Any] | None) -> int:
+    return GATE_FAILED if decision and not decision["passed"] else 0

@@ -1,0 +1,70 @@
+"""Flags that the commands share. Those of the recipe are made from its fields."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+import click
+
+from hf_gptq_qat.core.recipe import METHODS, Recipe
+
+Decorator = Callable[[Any], Any]
+
+
+def group_size(text: str) -> int | str:
+    named: dict[str, int | str] = {"row": -1, "tensor": "tensor"}
+    return named.get(text) or int(text)
+
+
+def comma_separated(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def listed(text: str) -> list[Any]:
+        return [parse(item.strip()) for item in text.split(",")]
+
+    return listed
+
+
+SPECIAL: dict[str, dict[str, Any]] = {
+    "method": {"type": click.Choice(METHODS)},
+    "group_size": {"type": group_size, "default": str(Recipe.group_size), "metavar": "SIZE"},
+    "blocks": {"type": comma_separated(int), "metavar": "I,J,..."},
+    "ignore": {"multiple": True, "metavar": "PATTERN"},
+}
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def decorate(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def recipe_options(*, only: tuple[str, ...] = (), without: tuple[str, ...] = ()) -> Decorator:
+    options = []
+    for setting in fields(Recipe):
+        if setting.name not in without and (not only or setting.name in only):
+            flag = setting.name.replace("_", "-")
+            declaration = f"--{flag}/--no-{flag}" if setting.type is bool else f"--{flag}"
+            details = {"default": setting.default, "show_default": True, **setting.metadata}
+            options.append(click.option(declaration, **details | SPECIAL.get(setting.name, {})))
+    return together(*options)
+
+
+SOURCE = "a text or JSONL file, or a Hub dataset as ID[:CONFIG[:SPLIT]]"
+
+data_options = together(
+    click.option(
+        "--dataset", metavar="SOURCE", help=f"Calibration text: {SOURCE}. By default the model writes its own."
+    ),
+    click.option("--eval-dataset", metavar="SOURCE", help="Test text. By default a slice set aside from the above."),
+)
+
+model_options = together(
+    click.option("--revision", default="main", help="Branch, tag or commit of a Hub model."),
+    click.option(
+        "--dtype", type=click.Choice(["auto", "bfloat16", "float16", "float32"]), default="auto", show_default=True
+    ),
+    click.option("--device", help="Such as cpu or cuda:1. By default CUDA if there is one."),
+    click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+)

@@ -1,0 +1,1 @@
+"""From whatever text the user has, or none, to rows of token ids."""

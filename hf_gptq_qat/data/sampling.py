@@ -1,0 +1,78 @@
+"""Text that the model writes itself, for when the user has none."""
+
+import math
+import random
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+
+from hf_gptq_qat.data.rows import chat_opening, opening_tokens, row_length, vocabulary_size
+from hf_gptq_qat.model.finite import blame_overflow
+from hf_gptq_qat.progress import progress
+
+PIECE_LENGTH = 256  # a row joins several pieces: they cost less attention than one long text, and vary more
+BATCH_PIECES = 64
+CHAT_EVERY = 4
+TOP_K = 50
+
+
+def sample_rows(
+    model: PreTrainedModel, tokenizer: Any, count: int, max_length: int, seed: int, split: str
+) -> list[Tensor]:
+    """`count` rows. Each `split` has its own random numbers, so one's text does not depend on another's size."""
+    length = row_length(model, max_length)
+    pieces_a_row = math.ceil(length / PIECE_LENGTH)
+    piece_length = math.ceil(length / pieces_a_row)
+    chance = random.Random(f"{split} {seed}")
+    prompts = _prompts(model, tokenizer, count * pieces_a_row, piece_length, chance)
+    generator = torch.Generator().manual_seed(chance.getrandbits(63))
+    with progress(f"Sampling {split} text", len(prompts) * (piece_length - 1), "token") as bar:
+        pieces = [
+            _continue(model, prompts[start : start + BATCH_PIECES], piece_length, generator, bar)
+            for start in range(0, len(prompts), BATCH_PIECES)
+        ]
+    return list(torch.cat(pieces).view(count, -1)[:, :length])
+
+
+def _prompts(model: PreTrainedModel, tokenizer: Any, count: int, length: int, chance: random.Random) -> list[list[int]]:
+    """Each is a random token, as the first of a text or of a user's turn in a chat."""
+    ordinary = list(range(vocabulary_size(model)))
+    if tokenizer is not None:
+        ordinary = sorted(set(ordinary[: len(tokenizer)]) - set(tokenizer.added_tokens_decoder)) or ordinary
+    plain, chat = opening_tokens(tokenizer), chat_opening(tokenizer)
+    if not 0 < len(chat) <= length // 2:
+        chat = plain
+    openings = [chat if index % CHAT_EVERY == CHAT_EVERY - 1 else plain for index in range(count)]
+    chance.shuffle(openings)
+    return [[*opening, chance.choice(ordinary)] for opening in openings]
+
+
+def _continue(model: Any, prompts: list[list[int]], length: int, generator: torch.Generator, bar: Any) -> Tensor:
+    """Extend every prompt to `length` tokens. Prompts are fed a token a step, so they need no padding."""
+    given = torch.tensor([prompt + [-1] * (length - len(prompt)) for prompt in prompts])
+
+    def choose(ids: Tensor, scores: Tensor) -> Tensor:
+        # Drawing among the top few is far cheaper than generate's draw over the whole vocabulary.
+        best, tokens = (part.cpu() for part in scores.topk(min(TOP_K, scores.shape[1])))
+        if not best[:, 0].isfinite().all():
+            blame_overflow(model, ids)
+        drawn = tokens.gather(1, torch.multinomial(best.softmax(1), 1, generator=generator))
+        forced = given[:, ids.shape[1], None]
+        bar.update(len(ids))
+        return scores.scatter_(1, forced.where(forced >= 0, drawn).to(scores.device), math.inf)
+
+    # The model's own settings (stop tokens, penalties, beams) would fill in whatever we left unset.
+    own_settings, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        first = given[:, :1].to(model.device)
+        return model.generate(
+            first,
+            attention_mask=torch.ones_like(first),
+            max_new_tokens=length - 1,
+            use_cache=True,
+            logits_processor=LogitsProcessorList([choose]),
+        ).cpu()
+    finally:
+        model.generation_config = own_settings

@@ -1,0 +1,118 @@
+"""Read a source lazily, as documents: strings, chats or token ids."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Chat = list[Mapping[str, Any]]
+Document = str | Chat | Tensor
+
+HUB_DATASET = re.compile(r"(?P<id>\w[\w.-]*(/\w[\w.-]*)?)(:(?P<config>[\w.-]*)(:(?P<split>[\w.-]+))?)?")
+JSON_LINES = (".jsonl", ".ndjson")
+UNREAD_FORMATS = (".json", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zip", ".zst", ".xlsx", ".pdf")
+
+
+def documents(source: Any, split: str) -> Iterator[Document]:
+    """`split` is the one to take from a source that has several and names none."""
+    for record in _records(source, split):
+        yield from _parse(record)
+
+
+def _records(source: Any, split: str) -> Iterable[Any]:
+    if isinstance(source, str | os.PathLike):
+        return _named_records(os.fspath(source), split)
+    if isinstance(source, Mapping):
+        if "input_ids" not in source and split not in source:
+            raise ValueError(
+                f"the dataset has no {split!r} split; pass one of its parts: {', '.join(map(str, source))}"
+            )
+        return [source] if "input_ids" in source else source[split]
+    if isinstance(source, Tensor | np.ndarray):
+        return [source]
+    if not isinstance(source, Iterable):
+        raise ValueError(f"a dataset must be a path, a Hub id or an iterable, not {type(source).__name__}")
+    return source
+
+
+def _named_records(name: str, split: str) -> Iterable[Any]:
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        raise ValueError(f"{name} is a folder; name a text or JSONL file")
+    if os.path.exists(path):
+        return _file_records(path)
+    match = HUB_DATASET.fullmatch(name)
+    if match is None or path.suffix.lower() in (".txt", ".raw", ".md", *JSON_LINES, *UNREAD_FORMATS):
+        raise FileNotFoundError(f"no such file: {name[:200]!r} (to pass text itself, put it in a list)")
+    from datasets import load_dataset
+
+    try:
+        return load_dataset(match["id"], match["config"] or None, split=match["split"] or split, streaming=True)
+    except Exception as error:
+        raise ValueError(f"{name!r} is not a file, and could not be read as a Hub dataset: {error}") from error
+
+
+def _file_records(path: Path) -> Iterator[Any]:
+    suffix = path.suffix.lower()
+    if suffix in UNREAD_FORMATS:
+        raise ValueError(f"{path.name}: {suffix} files are not read; use text or .jsonl, or pass a datasets.Dataset")
+    try:
+        with path.open(encoding="utf-8-sig") as lines:
+            for number, line in enumerate(lines, 1):  # noqa: B007 (the error below reports it)
+                if line.strip():
+                    yield json.loads(line) if suffix in JSON_LINES else line
+    except UnicodeDecodeError:
+        raise ValueError(f"{path.name} is not UTF-8 text; save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path.name}, line {number}, is not JSON: {error.msg}") from None
+
+
+def _parse(record: Any) -> Iterator[Document]:
+    mask = None
+    if isinstance(record, Mapping) and record:
+        record, mask = record[_column(record)], record.get("attention_mask")
+    if record is None or (isinstance(record, str | list | tuple | Mapping) and not record):
+        return
+    if isinstance(record, str):
+        if record.strip():
+            yield record.rstrip()
+    elif isinstance(record, list | tuple) and isinstance(record[0], Mapping):
+        if not all(isinstance(turn, Mapping) and {"role", "content"} <= turn.keys() for turn in record):
+            raise ValueError(f"each turn of a chat needs 'role' and 'content'; this one has {', '.join(record[0])}")
+        yield list(record)
+    else:
+        yield from _token_rows(record, mask)
+
+
+def _column(record: Mapping[str, Any]) -> str:
+    """The column to read: token ids, else a chat, else text by its name, else the only text there is."""
+    for wanted in (("input_ids",), ("messages", "conversation", "conversations"), ("text", "content")):
+        if found := [name for name in record if name.strip().lower() in wanted]:
+            break
+    else:
+        found = [name for name, value in record.items() if isinstance(value, str) or len(record) == 1]
+    if len(found) != 1:
+        raise ValueError(
+            f"cannot tell which column holds the text, among: {', '.join(record)}; name one of them 'text'"
+        )
+    return found[0]
+
+
+def _token_rows(values: Any, mask: Any) -> Iterator[Tensor]:
+    problem = ValueError(f"a row must be text, a chat or a sequence of token ids; got {type(values).__name__}")
+    try:
+        ids = torch.as_tensor(values, device="cpu")
+    except (TypeError, ValueError, RuntimeError):
+        raise problem from None
+    if ids.is_floating_point() or ids.dim() not in (1, 2):
+        raise problem
+    rows = torch.atleast_2d(ids)
+    for index, row in enumerate(rows):
+        # Padding is removed here, so nothing later needs a mask.
+        yield row.long() if mask is None else row.long()[torch.as_tensor(mask).cpu().view_as(rows)[index].bool()]

@@ -1,0 +1,185 @@
+"""Score a model on held-out rows, alone or against a reference.
+
+A pass keeps only what the head reads, which is far smaller than the logits. So a model can be its
+own reference: record it in float, quantize it in place, record it again, and compare chunk by chunk.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_gptq_qat.core.recipe import Recipe
+from hf_gptq_qat.data.origin import load_tokenizer
+from hf_gptq_qat.data.rows import vocabulary_size
+from hf_gptq_qat.data.sources import documents
+from hf_gptq_qat.data.splits import SELF_SAMPLED, read_rows, sample_test_rows
+from hf_gptq_qat.model.finite import blame_overflow
+from hf_gptq_qat.model.layers import causal_head, packed_layers
+from hf_gptq_qat.progress import progress
+
+CHUNK_LOGITS = 2**25
+RESAMPLES = 2000
+
+
+@dataclass(frozen=True)
+class Recording:
+    """The input of `model`'s head at each position of each row that has a next token."""
+
+    model: PreTrainedModel
+    states: list[Tensor]
+    kernels: list[str]
+
+
+def evaluate(
+    model: PreTrainedModel,
+    dataset: Any = None,
+    reference: PreTrainedModel | None = None,
+    *,
+    tokenizer: Any = None,
+    max_length: int = Recipe.max_length,
+    eval_samples: int = Recipe.eval_samples,
+    seed: int = Recipe.seed,
+) -> dict[str, Any]:
+    """NLL and perplexity of `model` on `dataset` and, given the float model as `reference`, how far apart they are.
+
+    `dataset` takes the same forms as in `GptqQatConfig`. Without one, the reference (or the model) samples the text.
+    """
+    recipe = Recipe(max_length=max_length, eval_samples=eval_samples, seed=seed)
+    if reference is not None and vocabulary_size(reference) != vocabulary_size(model):
+        raise ValueError("the model and its reference have different vocabularies")
+    if tokenizer is None and not isinstance(dataset, Tensor):
+        own = getattr(getattr(model, "hf_quantizer", None), "tokenizer", None)
+        tokenizer = load_tokenizer(model.name_or_path) if own is None and model.name_or_path else own
+    writer = model if reference is None else reference
+    with inference(model), inference(writer):
+        if dataset is None:
+            rows = sample_test_rows(writer, tokenizer, recipe)
+        else:
+            rows = read_rows(documents(dataset, "test"), model, tokenizer, max_length, eval_samples, "dataset")
+        baseline = None if reference is None else record(reference, rows, "Running the reference")
+        figures = score(rows, record(model, rows, "Running the model"), baseline)
+    return {"text": SELF_SAMPLED if dataset is None else "dataset", **figures}
+
+
+@contextmanager
+def inference(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients, leaving each module's mode as it was."""
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def record(model: PreTrainedModel, rows: list[Tensor], description: str) -> Recording:
+    states: list[Tensor] = []
+    layers = packed_layers(model).values()
+    for layer in layers:
+        layer.kernels_run.clear()
+
+    def keep(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        states.append(args[0][:, :-1].cpu())
+        return args[0][:, :1]
+
+    with causal_head(model).register_forward_pre_hook(keep), progress(description, len(rows), "row") as bar:
+        for row in rows:
+            ids = row[None].to(model.device)
+            model(ids, use_cache=False)
+            if not states[-1].isfinite().all():
+                blame_overflow(model, ids)
+            bar.update()
+    kernels = {name.rpartition(".")[2] for layer in layers for name in layer.kernels_run}
+    return Recording(model, states, sorted(kernels))
+
+
+def score(rows: list[Tensor], recording: Recording, baseline: Recording | None) -> dict[str, Any]:
+    """Means over tokens, with 95% intervals from a bootstrap over rows."""
+    with progress("Scoring", len(rows), "row") as bar:
+        sums = []
+        for index, row in enumerate(rows):
+            sums.append(_row_sums(row, index, recording, baseline))
+            bar.update()
+    tokens, nll, float_nll, kl, agreed = torch.stack(sums).T
+
+    def mean(values: Tensor) -> float:
+        return float(values.sum() / tokens.sum())
+
+    figures: dict[str, Any] = {
+        "rows": len(rows),
+        "tokens": int(tokens.sum()),
+        "quantized_nll": mean(nll),
+        "quantized_perplexity": _perplexity(mean(nll)),
+        "quantized_nll_interval": _interval(nll, tokens),
+    }
+    if baseline is not None:
+        figures |= {
+            "float_nll": mean(float_nll),
+            "float_perplexity": _perplexity(mean(float_nll)),
+            "nll_ratio": float(nll.sum() / float_nll.sum()),
+            "nll_ratio_interval": _interval(nll, float_nll),
+            "kl": mean(kl),
+            "kl_interval": _interval(kl, tokens),
+            "top1_agreement": mean(agreed),
+        }
+    return figures | {"kernels": recording.kernels}
+
+
+def decide(figures: dict[str, Any], max_nll_ratio: float) -> dict[str, Any]:
+    passed = figures["nll_ratio"] <= max_nll_ratio
+    reason = f"the NLL is {figures['nll_ratio']:.3f} times the float model's, and the limit is {max_nll_ratio:g}"
+    return {"passed": passed, "verdict": "pass" if passed else "fail", "reason": reason, "max_nll_ratio": max_nll_ratio}
+
+
+def _row_sums(row: Tensor, index: int, recording: Recording, baseline: Recording | None) -> Tensor:
+    """Tokens, NLL, the baseline's NLL, KL from the baseline, and top-1 agreements."""
+    sums = torch.tensor([len(row) - 1, 0, 0, 0, 0], dtype=torch.float64)
+    float_chunks = None if baseline is None else _log_probabilities(baseline, index)
+    done = 0
+    for q in _log_probabilities(recording, index):
+        targets = row[done + 1 : done + 1 + len(q), None].to(q.device)
+        done += len(q)
+        sums[1] -= q.gather(1, targets).sum().item()
+        if float_chunks is not None:
+            p = next(float_chunks).to(q.device)
+            sums[2] -= p.gather(1, targets).sum().item()
+            sums[3] += (p - q).mul_(p.exp()).nansum().item()  # NaN where both rule a token out
+            sums[4] += (p.max(1).indices == q.max(1).indices).sum().item()
+    if not sums.isfinite().all():
+        blame_overflow(recording.model, row[None].to(recording.model.device))
+    return sums
+
+
+def _log_probabilities(recording: Recording, index: int) -> Iterator[Tensor]:
+    """A row's predictions, a few positions at a time.
+
+    The model runs on one token with the head's input swapped, so whatever it does to its logits
+    afterwards (a scale, a soft cap) is done here too.
+    """
+    model = recording.model
+    token = torch.zeros((1, 1), dtype=torch.long, device=model.device)
+    for states in recording.states[index].split(max(1, CHUNK_LOGITS // vocabulary_size(model)), dim=1):
+        with causal_head(model).register_forward_pre_hook(lambda _, args, states=states: states.to(args[0].device)):
+            logits = model(token, use_cache=False).logits[0]
+        for few in logits.split(32):
+            yield few.float().log_softmax(1)
+
+
+def _perplexity(nll: float) -> float:
+    return math.exp(min(nll, 700))  # beyond that it overflows
+
+
+def _interval(numerators: Tensor, denominators: Tensor) -> list[float] | None:
+    if len(numerators) < 2:
+        return None
+    draws = torch.randint(len(numerators), (RESAMPLES, len(numerators)), generator=torch.Generator().manual_seed(0))
+    ratios = numerators[draws].sum(1) / denominators[draws].sum(1)
+    return ratios.quantile(ratios.new_tensor([0.025, 0.975])).tolist()

@@ -1,0 +1,1 @@
+"""The hooks that transformers calls, and nothing else."""

@@ -1,0 +1,71 @@
+"""Forward passes that pause at each set of layers until it has been quantized.
+
+Every batch runs the model's own `forward` once, in a greenlet. So masks, rotary tables and whatever
+else blocks share are right without being captured, and nothing is computed twice.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from greenlet import getcurrent, greenlet
+from torch import Tensor, nn
+
+from hf_gptq_qat.model.trace import Wiring, hidden_states
+
+
+class Pass(greenlet):
+    """One batch on its way through the model."""
+
+    input: Tensor
+    """What the layer at which it waits is about to read."""
+    residual: Tensor
+    """The residual stream at that point, in blocks that have writers."""
+
+    def __init__(self, model: nn.Module, ids: Tensor) -> None:
+        super().__init__(partial(model, ids, use_cache=False))
+        self.goal = ""
+
+    def advance(self, layer: str) -> None:
+        """Run on until `layer` is called."""
+        self.goal = layer
+        self.switch()
+        if self.dead:
+            raise RuntimeError(f"{layer} ran for one batch and not for another, so this model cannot be calibrated")
+
+
+@contextmanager
+def two_streams(
+    model: nn.Module, blocks: list[str], wiring: Wiring, batches: list[Tensor]
+) -> Iterator[tuple[list[Pass], list[Pass]]]:
+    """Two passes for each batch, not yet started: one for the float model and one for the quantized."""
+    floats, quantized = [Pass(model, ids) for ids in batches], [Pass(model, ids) for ids in batches]
+    with ExitStack() as cleanup:
+        for name in blocks:
+            cleanup.enter_context(model.get_submodule(name).register_forward_pre_hook(_enter_block, with_kwargs=True))
+        for name in wiring.writers:
+            cleanup.enter_context(model.get_submodule(name).register_forward_hook(_add_to_residual))
+        for name, *_ in wiring.sets:
+            cleanup.enter_context(model.get_submodule(name).register_forward_pre_hook(partial(_pause, name)))
+        for unfinished in floats + quantized:
+            cleanup.callback(unfinished.throw)
+        yield floats, quantized
+
+
+def _pause(name: str, _: nn.Module, args: tuple[Any, ...]) -> None:
+    current: Any = getcurrent()
+    if current.goal == name:
+        current.input = args[0]
+        current.parent.switch()
+        del current.input
+
+
+def _enter_block(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    current: Any = getcurrent()
+    current.residual = hidden_states(args, kwargs)
+
+
+def _add_to_residual(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+    current: Any = getcurrent()
+    current.residual = current.residual + output

@@ -1,0 +1,12 @@
+"""Progress bars with a time estimate, on stderr."""
+
+import sys
+from typing import Any
+
+from huggingface_hub.utils import tqdm
+
+
+def progress(description: str, total: int, unit: str) -> Any:
+    """A bar that `transformers.logging.disable_progress_bar()` hides, and that updates a log file rarely."""
+    interval = 0.2 if sys.stderr.isatty() else 10
+    return tqdm(desc=description, total=total, unit=unit, mininterval=interval, smoothing=0, name="hf_gptq_qat")

@@ -1,0 +1,1 @@
+"""Studies that run the quantizer several times, and their plots."""

@@ -1,0 +1,99 @@
+"""Quantize, save and load again, with the plugin and without."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, pipeline
+
+from conftest import quantized, token_rows
+from hf_gptq_qat.model.layers import packed_layers
+
+IDS = token_rows(2, 20, seed=5)
+BF16 = {"dtype": torch.bfloat16}
+CASES = {
+    "llama": ("llama", {}, {}),
+    "bf16": ("llama", BF16, {}),
+    "fp16": ("llama", {"dtype": torch.float16}, {"group_size": 32, "symmetric": True}),
+    "untied": ("llama", {"tie_word_embeddings": False}, {"method": "rtn", "act_order": False}),
+    "8 bits": ("llama", BF16, {"bits": 8, "group_size": 32}),
+    "rows": ("llama", {"intermediate_size": 101}, {"group_size": -1}),
+    "tensor": ("llama", {}, {"group_size": "tensor"}),
+    "tensor, symmetric": ("llama", {}, {"group_size": "tensor", "symmetric": True, "bits": 8}),
+    "mixed groups": ("llama", {"hidden_size": 72, "intermediate_size": 200}, {}),
+    "some layers": ("llama", {}, {"blocks": [1], "ignore": ["k_proj"]}),
+    "qwen2": ("qwen2", BF16, {}),
+    "gpt_neox": ("gpt_neox", {}, {}),
+    "gpt2": ("gpt2", {}, {}),
+    "gpt2, rows": ("gpt2", {}, {"group_size": -1}),
+    "gpt2, tensor": ("gpt2", {}, {"group_size": "tensor"}),
+    "gpt2, 8 bits": ("gpt2", BF16, {"bits": 8, "group_size": 32}),
+    "gpt2, some layers": ("gpt2", {}, {"symmetric": True, "blocks": [0], "ignore": ["c_fc"]}),
+}
+
+
+@pytest.fixture(scope="module")
+def checkpoints(saved_model, tmp_path_factory):
+    made = {}
+    for case, (kind, sizes, settings) in CASES.items():
+        model, folder = quantized(saved_model(kind, **sizes), **settings), tmp_path_factory.mktemp("quantized")
+        model.save_pretrained(folder, max_shard_size="200KB")
+        made[case] = model, folder
+    return made
+
+
+@pytest.fixture(scope="module")
+def read_by_stock(checkpoints, tmp_path_factory):
+    pytest.importorskip("compressed_tensors")
+    ids_file = tmp_path_factory.mktemp("ids") / "ids.pt"
+    torch.save(IDS, ids_file)
+    folders = [folder for _, folder in checkpoints.values()]
+    subprocess.run([sys.executable, Path(__file__).with_name("stock_reader.py"), ids_file, *folders], check=True)
+
+
+def assert_same_logits(left, right):
+    torch.testing.assert_close(left, right, atol=32 * torch.finfo(left.dtype).eps * right.abs().max().item(), rtol=0)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_plugin_reloads_the_same_packed_model(checkpoints, case, tmp_path):
+    model, folder = checkpoints[case]
+    reloaded, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert packed_layers(reloaded).keys() == model.quantization_manifest["layers"].keys()
+    torch.testing.assert_close(reloaded.state_dict(), model.state_dict(), atol=0, rtol=0)
+    assert torch.equal(reloaded(IDS).logits, model(IDS).logits)
+    tied = reloaded.get_output_embeddings().weight is reloaded.get_input_embeddings().weight
+    assert tied == model.config.tie_word_embeddings
+
+    reloaded.save_pretrained(tmp_path)
+    again = AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), atol=0, rtol=0)
+    assert again.quantization_manifest == model.quantization_manifest
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_stock_transformers_loads_the_same_model(checkpoints, read_by_stock, case):
+    model, folder = checkpoints[case]
+    stock = torch.load(folder / "stock.pt")
+    for name, layer in packed_layers(model).items():
+        assert torch.equal(stock["weights"][f"{name}.weight"], layer.weight), name
+    assert_same_logits(stock["logits"], model(IDS).logits)
+
+
+@pytest.mark.parametrize("case", ["llama", "gpt2"])
+def test_generate_pipeline_and_dequantize(checkpoints, case, tmp_path):
+    folder, greedy = checkpoints[case][1], {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+    text = pipeline("text-generation", str(folder), device="cpu")
+    model = text.model
+    assert len(text("hello", return_tensors=True, **greedy)[0]["generated_token_ids"]) >= 11
+    written, logits = model.generate(IDS, **greedy), model(IDS).logits
+    assert all("hf_gptq_qat.kernels.cpu_decode" in layer.kernels_run for layer in packed_layers(model).values())
+
+    model.dequantize().save_pretrained(tmp_path)
+    dense = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert not packed_layers(model) and not hasattr(dense.config, "quantization_config")
+    assert_same_logits(dense(IDS).logits, logits)
+    assert torch.equal(dense.generate(IDS, **greedy), written)

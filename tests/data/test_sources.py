@@ -1,0 +1,116 @@
+import itertools
+import json
+
+import pytest
+import torch
+
+from conftest import text_lines, tiny_model, token_rows
+from hf_gptq_qat.data.rows import tokenize
+from hf_gptq_qat.data.sources import documents
+
+LINES = text_lines(50)
+CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yes"}]
+
+
+@pytest.fixture
+def read(tokenizer):
+    model = tiny_model()
+    return lambda source: [row.tolist() for row in tokenize(documents(source, "train"), model, tokenizer, 64)]
+
+
+def test_short_lines_are_packed_and_none_is_dropped(read, tokenizer):
+    rows = read(LINES)
+    assert {len(row) for row in rows[:-1]} == {64}
+    assert all(row[0] == 0 and row.count(0) == 1 for row in rows)
+    assert tokenizer.decode([token for row in rows for token in row[1:]]) == "\n".join(LINES) + "\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("separator", ["\n", "\r\n", "\r", "\n \n\n"])
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("a.txt", str),
+        ("a.jsonl", json.dumps),
+        ("a.JSONL", lambda line: json.dumps({"id": "7", "Text": line}, ensure_ascii=False)),
+        ("a.jsonl", lambda line: json.dumps({"content": line})),
+        ("a.jsonl", lambda line: json.dumps({"n": 1, "sentence": line})),
+    ],
+)
+def test_every_way_to_save_a_text_gives_the_same_tokens(read, tmp_path, name, write, separator, encoding):
+    (tmp_path / name).write_bytes(separator.join(map(write, LINES)).encode(encoding))
+    assert read(tmp_path / name) == read(LINES)
+
+
+def test_datasets_and_generators_give_the_same_tokens(read):
+    datasets = pytest.importorskip("datasets")
+    table = datasets.Dataset.from_dict({"text": [*LINES, "", None]})
+    assert read(table) == read(datasets.DatasetDict(train=table)) == read(iter(LINES)) == read(LINES)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("me/set", ("me/set", None, "train")),
+        ("me/set:en:dev", ("me/set", "en", "dev")),
+        ("set::dev", ("set", None, "dev")),
+    ],
+)
+def test_a_hub_dataset_is_streamed(read, monkeypatch, name, arguments):
+    def load_dataset(path, config, split, streaming):
+        assert (path, config, split, streaming) == (*arguments, True)
+        return ({"text": line} for line in LINES)
+
+    monkeypatch.setattr(pytest.importorskip("datasets"), "load_dataset", load_dataset)
+    assert read(name) == read(LINES)
+
+
+def test_token_ids_in_any_container_and_with_any_padding(read):
+    ids = token_rows(2, 60)
+    assert read(ids) == read(ids.numpy()) == read(list(ids)) == read(ids.tolist()) == ids.tolist()
+    mask = torch.ones_like(ids)
+    mask[0, 4:] = mask[1, :9] = 0
+    assert read({"input_ids": ids, "attention_mask": mask}) == [ids[0, :4].tolist(), ids[1, 9:].tolist()]
+
+
+def test_a_chat_has_one_bos_and_needs_a_template(read, tokenizer):
+    assert [tokenizer.decode(row) for row in read([CHAT, {"messages": CHAT}])] == [
+        "<s>[user] hi</s>[assistant] yes</s>"
+    ] * 2
+    tokenizer.chat_template = None
+    with pytest.raises(ValueError, match="no chat template"):
+        read([CHAT])
+
+
+def test_only_what_is_needed_is_read(tokenizer):
+    counter = itertools.count()
+    next(tokenize(documents((f"line {n}" for n in counter), "train"), tiny_model(), tokenizer, 64))
+    assert next(counter) < 12
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ([{"question": "a", "answer": "b"}], "question, answer"),
+        ([[{"from": "human", "value": "a"}]], "'role' and 'content'"),
+        (torch.tensor([[1, 260]]), "260 is outside"),
+        ([[-100, 4]], "-100 is outside"),
+        (torch.zeros(2, 4), "token ids"),
+        (7, "not int"),
+        ("missing.txt", "no such file"),
+        ("Some text. " * 99, "put it in a list"),
+    ],
+)
+def test_bad_sources_are_named(read, source, message):
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        read(source)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [("a.jsonl", b'"a"\n{', "line 2"), ("a.txt", "é".encode("utf-16"), "not UTF-8"), ("a.csv", b"text\na", "not read")],
+)
+def test_bad_files_are_named(read, tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path / name)
