@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from transformers import AutoModelForCausalLM, pipeline
 
 from conftest import quantized, token_rows
@@ -78,6 +80,9 @@ def test_the_plugin_reloads_the_same_packed_model(checkpoints, case, tmp_path):
 def test_stock_transformers_loads_the_same_model(checkpoints, read_by_stock, case):
     model, folder = checkpoints[case]
     stock = torch.load(folder / "stock.pt")
+    if case.startswith("gpt2") and "refusal" in stock and Version(transformers.__version__) < Version("5.23"):
+        assert "transformers 5.23 or later" in stock["refusal"]
+        return
     for name, layer in packed_layers(model).items():
         assert torch.equal(stock["weights"][f"{name}.weight"], layer.weight), name
     assert_same_logits(stock["logits"], model(IDS).logits)

@@ -15,6 +15,11 @@ from hf_gptq_qat.nn.linear import PackedLinear
 FORMAT_VERSION = 1
 MARKER = "hf_gptq_qat"
 
+# Stock transformers reads Conv1D layers only with `dequantize`, and only from 5.23 on, which then never looks
+# at the targets. Earlier releases would give random weights and no error; this pattern, which is not a valid
+# one, stops them with its own text.
+CONV1D_TARGETS = ["Conv1D", "re:(?P<to load this model, import hf_gptq_qat or use transformers 5.23 or later>)"]
+
 
 def stock_config(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
     """The `quantization_config` of config.json, with a marker that tells our loader the rest."""
@@ -27,7 +32,7 @@ def stock_config(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
 
     # The commonest size is given by class, and any other by name.
     sizes = sorted(by_size, key=lambda size: -len(by_size[size])) if grouped else [max(by_size)]
-    targets = [["Conv1D" if transposed else "Linear"], *(by_size[size] for size in sizes[1:])]
+    targets = [CONV1D_TARGETS if transposed else ["Linear"], *(by_size[size] for size in sizes[1:])]
     groups = {
         f"group_{index}": {"targets": names, "weights": _weight_arguments(recipe, size, transposed)}
         for index, (size, names) in enumerate(zip(sizes, targets, strict=True))
@@ -38,7 +43,6 @@ def stock_config(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
         "quantization_status": "compressed",
         "config_groups": groups,
         "ignore": [name for name, _ in linear_layers(model)],
-        # Without this the stock loader leaves Conv1D layers with random weights, and says nothing.
         **({"dequantize": True} if transposed else {}),
         MARKER: {
             "format_version": FORMAT_VERSION,

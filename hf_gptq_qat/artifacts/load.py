@@ -47,7 +47,7 @@ def settle_layers(model: PreTrainedModel, recipe: Recipe) -> None:
 
 
 def _headers(files: Sequence[str]) -> dict[str, tuple[str, list[int]]]:
-    headers = {}
+    headers: dict[str, tuple[str, list[int]]] = {}
     for file in files:
         if Path(file).suffix == ".safetensors":
             with safe_open(file, "pt") as shard:

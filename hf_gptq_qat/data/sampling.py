@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from hf_gptq_qat.data.rows import chat_opening, opening_tokens, row_length, vocabulary_size
+from hf_gptq_qat.kernels.cpu_attention import FastDecodeAttention
 from hf_gptq_qat.model.finite import blame_overflow
 from hf_gptq_qat.progress import progress
 
@@ -28,7 +29,7 @@ def sample_rows(
     chance = random.Random(f"{split} {seed}")
     prompts = _prompts(model, tokenizer, count * pieces_a_row, piece_length, chance)
     generator = torch.Generator().manual_seed(chance.getrandbits(63))
-    with progress(f"Sampling {split} text", len(prompts) * (piece_length - 1), "token") as bar:
+    with progress(f"Sampling {split} text", len(prompts) * (piece_length - 1), "token") as bar, FastDecodeAttention():
         pieces = [
             _continue(model, prompts[start : start + BATCH_PIECES], piece_length, generator, bar)
             for start in range(0, len(prompts), BATCH_PIECES)

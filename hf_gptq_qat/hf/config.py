@@ -77,4 +77,4 @@ class _CompressedTensorsRoute:
         return (CheckpointConfig if MARKER in config_dict else cls.stock).from_dict(config_dict, *args, **kwargs)
 
 
-AUTO_QUANTIZATION_CONFIG_MAPPING["compressed-tensors"] = _CompressedTensorsRoute  # type: ignore[assignment]
+AUTO_QUANTIZATION_CONFIG_MAPPING["compressed-tensors"] = _CompressedTensorsRoute
