@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from hf_gptq_qat.data.rows import batches
 from hf_gptq_qat.data.splits import Splits, make_splits
 from hf_gptq_qat.evaluation import inference, record, score
 from hf_gptq_qat.model.finite import check_weights, overflow
-from hf_gptq_qat.model.layers import matrix, pack_layer, set_matrix
+from hf_gptq_qat.model.layers import matrix, pack_layer, packed_layers, set_matrix
 from hf_gptq_qat.model.plan import Plan, make_plan
 from hf_gptq_qat.model.streams import Pass, two_streams
 from hf_gptq_qat.model.trace import trace
@@ -26,6 +27,8 @@ from hf_gptq_qat.stages.gptq import gptq
 from hf_gptq_qat.stages.rtn import round_to_nearest
 
 TRACE_TOKENS = 32
+
+Solved = tuple[str, QuantizedWeight, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -52,54 +55,51 @@ def quantize(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, dataset: An
 
 def _pack_layers(model: PreTrainedModel, plan: Plan, recipe: Recipe, rows: list[Tensor]) -> dict[str, dict[str, Any]]:
     """Swap every planned layer for a packed one, and report on each."""
-    packed: dict[str, PackedWeight] = {}
-    reports: dict[str, dict[str, Any]] = {}
-
-    def keep(name: str, weight: QuantizedWeight, report: dict[str, Any]) -> None:
-        scheme = plan.schemes[name]
-        if recipe.group_size not in (scheme.group_size, -1, "tensor"):
-            report["fallbacks"].append(f"group size {scheme.group_size}, as {recipe.group_size} does not fit")
-        packed[name] = PackedWeight.of(weight, scheme.symmetric)
-        reports[name] = {"group_size": scheme.group_size, **report}
-        bar.update()
-
+    reports = {}
     with progress("Quantizing", len(plan.schemes), "layer") as bar:
-        for solved in _calibrate(model, plan, recipe, rows) if rows else ():
-            keep(*solved)
-        for name, scheme in plan.schemes.items():
-            if name not in packed:
-                weight, error = round_to_nearest(matrix(model.get_submodule(name)), scheme)
-                fallbacks = ["rounded to nearest, as calibration gave it no input"] if rows else []
-                keep(name, weight, {"error": error, "fallbacks": fallbacks})
-            pack_layer(model, name, packed[name])
+        for name, weight, report in _solve_layers(model, plan, recipe, rows):
+            scheme = plan.schemes[name]
+            if recipe.group_size not in (scheme.group_size, -1, "tensor"):
+                report["fallbacks"].append(f"group size {scheme.group_size}, as {recipe.group_size} does not fit")
+            reports[name] = {"group_size": scheme.group_size, **report}
+            pack_layer(model, name, PackedWeight.of(weight, scheme.symmetric))
+            bar.update()
     return reports
 
 
-def _calibrate(
-    model: PreTrainedModel, plan: Plan, recipe: Recipe, rows: list[Tensor]
-) -> Iterator[tuple[str, QuantizedWeight, dict[str, Any]]]:
+def _solve_layers(model: PreTrainedModel, plan: Plan, recipe: Recipe, rows: list[Tensor]) -> Iterator[Solved]:
+    if rows:
+        yield from _calibrate(model, plan, recipe, rows)
+    done = packed_layers(model)
+    for name, scheme in plan.schemes.items():
+        if name not in done:
+            weight, error = round_to_nearest(matrix(model.get_submodule(name)), scheme)
+            fallbacks = ["rounded to nearest, as calibration gave it no input"] if rows else []
+            yield name, weight, {"error": error, "fallbacks": fallbacks}
+
+
+def _calibrate(model: PreTrainedModel, plan: Plan, recipe: Recipe, rows: list[Tensor]) -> Iterator[Solved]:
     """Walk the blocks once with the float and the quantized stream, solving each set of layers on the way."""
     wiring = trace(model, plan, max(rows, key=len)[None, :TRACE_TOKENS].to(model.device))
-    solved: dict[str, QuantizedWeight] = {}
     with two_streams(model, plan.blocks, wiring, batches(rows, model.device)) as (floats, quantized):
-        for names in wiring.sets:
+        for names, following in zip_longest(wiring.sets, wiring.sets[1:]):
             weights = {name: matrix(model.get_submodule(name)) for name in names}
-            writes_stream = names[0] in wiring.writers
+            moments, writes_stream = Moments(torch.cat(list(weights.values()))), names[0] in wiring.writers
             with fast_float32_products():
-                # Both streams wait at the last set. The float one goes through it before its weights change.
-                for one in floats:
-                    one.advance(names[0])
-                for name, weight in solved.items():
-                    set_matrix(model.get_submodule(name), weight.dequantize())
-                moments = Moments(torch.cat(list(weights.values())))
-                for original, one in zip(floats, quantized, strict=True):
-                    one.advance(names[0])
-                    _accumulate(moments, original, one, writes_stream)
+                for original, twin in zip(floats, quantized, strict=True):
+                    original.advance(names[0])
+                    twin.advance(names[0])
+                    _accumulate(moments, original, twin, writes_stream)
+                    if following:  # the float stream goes through these layers before they change
+                        original.advance(following[0])
+                    else:
+                        original.throw()
+                        twin.throw()
             if not moments.finite():
                 raise overflow(f"at the input of {names[0]}")
-            solved = {}
             for name, weight, report in gptq(weights, moments, plan.schemes[names[0]], recipe, writes_stream):
-                solved[name] = weight
+                if name == names[0]:  # the quantized stream waits inside this module, and will finish its call
+                    set_matrix(model.get_submodule(name), weight.dequantize())
                 yield name, weight, report
 
 

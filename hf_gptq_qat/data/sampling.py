@@ -13,10 +13,10 @@ from hf_gptq_qat.kernels.cpu_attention import FastDecodeAttention
 from hf_gptq_qat.model.finite import blame_overflow
 from hf_gptq_qat.progress import progress
 
-PIECE_LENGTH = 256  # a row joins several pieces: they cost less attention than one long text, and vary more
-BATCH_PIECES = 64
-CHAT_EVERY = 4
-TOP_K = 50
+PIECE_LENGTH = 128  # a row joins several pieces: they cost less attention than one long text, and vary more
+BATCH_PIECES = 128
+CHAT_EVERY = 8
+TOP_K = 1000
 
 
 def sample_rows(
@@ -55,7 +55,7 @@ def _continue(model: Any, prompts: list[list[int]], length: int, generator: torc
     given = torch.tensor([prompt + [-1] * (length - len(prompt)) for prompt in prompts])
 
     def choose(ids: Tensor, scores: Tensor) -> Tensor:
-        # Drawing among the top few is far cheaper than generate's draw over the whole vocabulary.
+        # Drawing among the likeliest is far cheaper than generate's draw over the whole vocabulary.
         best, tokens = (part.cpu() for part in scores.topk(min(TOP_K, scores.shape[1])))
         if not best[:, 0].isfinite().all():
             blame_overflow(model, ids)

@@ -28,7 +28,9 @@ class Pass(greenlet):
         self.goal = ""
 
     def advance(self, layer: str) -> None:
-        """Run on until `layer` is called."""
+        """Run on until `layer` is called, unless this pass already waits there."""
+        if self.goal == layer:
+            return
         self.goal = layer
         self.switch()
         if self.dead:
@@ -57,8 +59,10 @@ def _pause(name: str, _: nn.Module, args: tuple[Any, ...]) -> None:
     current: Any = getcurrent()
     if current.goal == name:
         current.input = args[0]
-        current.parent.switch()
-        del current.input
+        try:
+            current.parent.switch()
+        finally:
+            del current.input
 
 
 def _enter_block(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
