@@ -15,7 +15,6 @@ def test_gptq_beats_rounding_and_the_float_stream_helps(saved_model, monkeypatch
     folder, data = saved_model(kind), {"dataset": token_rows(128, 64), "eval_dataset": token_rows(32, 64, seed=1)}
     both_streams = kl(quantized(folder, **data))
     monkeypatch.setattr(gptq, "CORRECTION", 0)
-    monkeypatch.setattr(gptq, "STREAM_CORRECTION", 0)
     assert both_streams < kl(quantized(folder, **data)) < kl(quantized(folder, method="rtn", **data))
 
 

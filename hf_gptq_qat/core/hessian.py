@@ -29,6 +29,7 @@ class Moments:
     def __init__(self, weight: Tensor) -> None:
         rows, columns = weight.shape
         self.weight = weight
+        self.tokens = 0
         self._upper = weight.new_zeros((columns, columns), dtype=torch.float32)
         # The drift can meet the weight before the sum over tokens or after it: take the cheaper.
         self._project_first = 2 * rows <= columns
@@ -37,6 +38,7 @@ class Moments:
 
     def add(self, quantized: Tensor, original: Tensor, stream_error: Tensor | None = None) -> None:
         """Add `[tokens, columns]` inputs. `stream_error` is what the outputs should make up for besides."""
+        self.tokens += len(quantized)
         x = quantized.float()
         for start in range(0, x.shape[1], STRIP):  # the Hessian is symmetric, so half of it is enough
             self._upper[start : start + STRIP, start:] += x[:, start : start + STRIP].T @ x[:, start:]

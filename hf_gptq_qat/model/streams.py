@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
@@ -45,7 +46,10 @@ def two_streams(
     floats, quantized = [Pass(model, ids) for ids in batches], [Pass(model, ids) for ids in batches]
     with ExitStack() as cleanup:
         for name in blocks:
-            cleanup.enter_context(model.get_submodule(name).register_forward_pre_hook(_enter_block, with_kwargs=True))
+            block = model.get_submodule(name)
+            cleanup.enter_context(block.register_forward_pre_hook(_enter_block, with_kwargs=True))
+            for part in block.children():
+                cleanup.enter_context(part.register_forward_pre_hook(_share_residual))
         for name in wiring.writers:
             cleanup.enter_context(model.get_submodule(name).register_forward_hook(_add_to_residual))
         for name, *_ in wiring.sets:
@@ -73,3 +77,10 @@ def _enter_block(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 def _add_to_residual(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
     current: Any = getcurrent()
     current.residual = current.residual + output
+
+
+def _share_residual(_: nn.Module, args: tuple[Any, ...]) -> None:
+    """When the block's own sum comes into view, keep that and free our copy of it."""
+    current: Any = getcurrent()
+    if args and isinstance(args[0], Tensor) and torch.equal(args[0], current.residual):
+        current.residual = args[0]
