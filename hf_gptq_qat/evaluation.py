@@ -5,6 +5,7 @@ own reference: record it in float, quantize it in place, record it again, and co
 """
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.data.origin import load_tokenizer
@@ -39,7 +40,7 @@ class Recording:
 def evaluate(
     model: PreTrainedModel,
     dataset: Any = None,
-    reference: PreTrainedModel | None = None,
+    reference: Any = None,
     *,
     tokenizer: Any = None,
     max_length: int = Recipe.max_length,
@@ -48,9 +49,12 @@ def evaluate(
 ) -> dict[str, Any]:
     """NLL and perplexity of `model` on `dataset` and, given the float model as `reference`, how far apart they are.
 
+    `reference` may also be a folder or a Hub id.
     `dataset` takes the same forms as in `GptqQatConfig`. Without one, the reference (or the model) samples the text.
     """
     recipe = Recipe(max_length=max_length, eval_samples=eval_samples, seed=seed)
+    if isinstance(reference, str | os.PathLike):
+        reference = AutoModelForCausalLM.from_pretrained(reference, dtype=model.dtype, device_map=model.device)
     if reference is not None and vocabulary_size(reference) != vocabulary_size(model):
         raise ValueError("the model and its reference have different vocabularies")
     if tokenizer is None and not isinstance(dataset, Tensor):

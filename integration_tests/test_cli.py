@@ -48,6 +48,7 @@ def test_flags_reach_the_recipe_and_the_table_is_printed(run, llama):
 def test_a_failed_gate_keeps_the_output(run, llama):
     status, out, _ = run("quantize", llama, "out", *SMALL, "--max-nll-ratio", "0.5")
     assert status == 3 and "FAIL" in out and Path("out/model.safetensors").exists()
+    assert "already quantized" in run("quantize", "out", "twice")[2]
 
 
 def test_evaluate_repeats_the_figures_of_the_run(run, llama):

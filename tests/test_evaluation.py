@@ -43,5 +43,5 @@ def test_dropout_is_off_and_the_mode_is_kept():
 
 def test_the_tokenizer_is_found_and_sampled_text_is_labelled(llama):
     model = AutoModelForCausalLM.from_pretrained(llama)
-    assert evaluate(model, text_lines(9), model)["kl"] == 0
+    assert evaluate(model, text_lines(9), llama)["kl"] == 0
     assert evaluate(model, max_length=16)["text"] == "self-sampled"

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_gptq_qat import evaluation
 from hf_gptq_qat.artifacts.folder import check_destination
@@ -128,11 +128,13 @@ def compare(
 def _load(name: str, revision: str, dtype: Any, device: str | None, config: GptqQatConfig | None = None) -> Any:
     if name.startswith((".", "/", "~")) and not os.path.isdir(name):
         raise FileNotFoundError(f"no such model folder: {name}")
-    options: dict[str, Any] = {} if config is None else {"quantization_config": config}
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
+    if config is not None:
+        if hasattr(AutoConfig.from_pretrained(name, **options), "quantization_config"):
+            raise ValueError(f"{name} is already quantized; start from its float original")
+        options["quantization_config"] = config
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    return AutoModelForCausalLM.from_pretrained(
-        name, revision=revision, dtype=dtype, device_map=device, trust_remote_code=False, **options
-    )
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device, **options)
 
 
 def _status(decision: dict[str, Any] | None) -> int:

@@ -43,7 +43,7 @@ def _prompts(model: PreTrainedModel, tokenizer: Any, count: int, length: int, ch
     if tokenizer is not None:
         ordinary = sorted(set(ordinary[: len(tokenizer)]) - set(tokenizer.added_tokens_decoder)) or ordinary
     plain, chat = opening_tokens(tokenizer), chat_opening(tokenizer)
-    if not 0 < len(chat) <= length // 2:
+    if not 0 < len(chat) < length - 1:
         chat = plain
     openings = [chat if index % CHAT_EVERY == CHAT_EVERY - 1 else plain for index in range(count)]
     chance.shuffle(openings)

@@ -107,7 +107,7 @@ def _apart_from(test: list[Tensor], rows: list[Tensor]) -> list[Tensor]:
     shared = [reserved.intersection(_passages(text)) for text in texts]
     # What recurs all over the source, such as a system prompt, is no leak.
     counts = Counter(passage for passages in shared for passage in passages)
-    boilerplate = {passage for passage, count in counts.items() if count > max(2, len(rows) // 8)}
+    boilerplate = {passage for passage, count in counts.items() if count > max(2, len(rows) // 16)}
     return [
         row
         for row, text, passages in zip(rows, texts, shared, strict=True)

@@ -15,7 +15,7 @@ _CPU_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 def choose(x: Tensor, weight: PackedWeight) -> ModuleType:
     """The fastest back end for these operands."""
-    if torch.compiler.is_compiling() or not _addressable(x, weight):
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not _addressable(x, weight):
         return reference
     decode, prefill = _cpu_back_ends()
     return decode if decode.supports(x, weight) else prefill
@@ -33,7 +33,8 @@ def _addressable(x: Tensor, weight: PackedWeight) -> bool:
     """Whether the CPU kernels, which read raw memory and check nothing, may be given these."""
     words, scale, zero_words, bits, columns = weight
     return (
-        x.is_cpu
+        type(x) is Tensor
+        and x.is_cpu
         and x.dtype == scale.dtype
         and x.dtype in _CPU_DTYPES
         and x.shape[-1] == columns

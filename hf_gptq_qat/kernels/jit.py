@@ -20,7 +20,7 @@ _FLOAT, _INT16, _INT32 = ir.FloatType(), ir.IntType(16), ir.IntType(32)
 
 # Numba's `prange` would start a second thread pool, whose idle workers spin against torch's. This
 # function of torch's stable C interface (torch/csrc/stable/c/shim.h) runs a kernel on torch's pool.
-_parallel_for = ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/*torch_cpu.*")))).torch_parallel_for
+_parallel_for = ctypes.CDLL(str(min(Path(torch.__file__).parent.glob("lib/*torch_cpu.*")))).torch_parallel_for
 _parallel_for.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p]
 
 

@@ -44,7 +44,7 @@ class PackedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.packed
         kernel = kernels.choose(x, weight)
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
             out = kernel.matmul(x, weight)
         else:
             self.kernels_run.add(kernel.__name__)
