@@ -21,8 +21,15 @@ UNREAD_FORMATS = (".json", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zip", 
 
 def documents(source: Any, split: str) -> Iterator[Document]:
     """`split` is the one to take from a source that has several and names none."""
+    column = None
     for record in _records(source, split):
-        yield from _parse(record)
+        if isinstance(record, Mapping) and record:
+            if column not in record:
+                # Only the first record may be guessed from: a later one that lacks its text must not give its id.
+                column = _column(record, may_guess=column is None)
+            yield from _parse(record[column], record.get("attention_mask"))
+        else:
+            yield from _parse(record, None)
 
 
 def _records(source: Any, split: str) -> Iterable[Any]:
@@ -73,10 +80,7 @@ def _file_records(path: Path) -> Iterator[Any]:
         raise ValueError(f"{path.name}, line {number}, is not JSON: {error.msg}") from None
 
 
-def _parse(record: Any) -> Iterator[Document]:
-    mask = None
-    if isinstance(record, Mapping) and record:
-        record, mask = record[_column(record)], record.get("attention_mask")
+def _parse(record: Any, mask: Any) -> Iterator[Document]:
     if record is None or (isinstance(record, str | list | tuple | Mapping) and not record):
         return
     if isinstance(record, str):
@@ -90,13 +94,13 @@ def _parse(record: Any) -> Iterator[Document]:
         yield from _token_rows(record, mask)
 
 
-def _column(record: Mapping[str, Any]) -> str:
+def _column(record: Mapping[str, Any], may_guess: bool) -> str:
     """The column to read: token ids, else a chat, else text by its name, else the only text there is."""
     for wanted in (("input_ids",), ("messages", "conversation", "conversations"), ("text", "content")):
         if found := [name for name in record if name.strip().lower() in wanted]:
             break
     else:
-        found = [name for name, value in record.items() if isinstance(value, str) or len(record) == 1]
+        found = [name for name, value in record.items() if may_guess and (isinstance(value, str) or len(record) == 1)]
     if len(found) != 1:
         raise ValueError(
             f"cannot tell which column holds the text, among: {', '.join(record)}; name one of them 'text'"

@@ -92,6 +92,7 @@ def test_only_what_is_needed_is_read(tokenizer):
     ("source", "message"),
     [
         ([{"question": "a", "answer": "b"}], "question, answer"),
+        ([{"id": "a", "text": "b"}, {"id": "c"}], "among: id"),
         ([[{"from": "human", "value": "a"}]], "'role' and 'content'"),
         (torch.tensor([[1, 260]]), "260 is outside"),
         ([[-100, 4]], "-100 is outside"),
