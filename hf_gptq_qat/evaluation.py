@@ -20,7 +20,7 @@ from hf_gptq_qat.data.origin import load_tokenizer
 from hf_gptq_qat.data.rows import vocabulary_size
 from hf_gptq_qat.data.sources import documents
 from hf_gptq_qat.data.splits import SELF_SAMPLED, read_rows, sample_test_rows
-from hf_gptq_qat.model.finite import blame_overflow
+from hf_gptq_qat.model.checks import blame_overflow
 from hf_gptq_qat.model.layers import causal_head, packed_layers
 from hf_gptq_qat.progress import progress
 
@@ -58,8 +58,7 @@ def evaluate(
     if reference is not None and vocabulary_size(reference) != vocabulary_size(model):
         raise ValueError("the model and its reference have different vocabularies")
     if tokenizer is None and not isinstance(dataset, Tensor):
-        own = getattr(getattr(model, "hf_quantizer", None), "tokenizer", None)
-        tokenizer = load_tokenizer(model.name_or_path) if own is None and model.name_or_path else own
+        tokenizer = _own_tokenizer(model)
     writer = model if reference is None else reference
     with inference(model), inference(writer):
         if dataset is None:
@@ -71,13 +70,19 @@ def evaluate(
     return {"text": SELF_SAMPLED if dataset is None else "dataset", **figures}
 
 
+def _own_tokenizer(model: Any) -> Any:
+    if hasattr(model, "quantization_manifest"):
+        return model.hf_quantizer.tokenizer
+    return load_tokenizer(model.name_or_path) if model.name_or_path else None
+
+
 @contextmanager
-def inference(model: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients, leaving each module's mode as it was."""
+def inference(model: PreTrainedModel) -> Iterator[None]:
+    """No dropout, gradients or autocast, leaving each module's mode as it was."""
     training = [module for module in model.modules() if module.training]
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
             yield
     finally:
         for module in training:

@@ -17,7 +17,7 @@ from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.data.rows import batches
 from hf_gptq_qat.data.splits import Splits, make_splits
 from hf_gptq_qat.evaluation import inference, record, score
-from hf_gptq_qat.model.finite import check_weights, overflow
+from hf_gptq_qat.model.checks import check_weights, overflow
 from hf_gptq_qat.model.layers import matrix, pack_layer, packed_layers, set_matrix
 from hf_gptq_qat.model.plan import Plan, make_plan
 from hf_gptq_qat.model.streams import Pass, two_streams

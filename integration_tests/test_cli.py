@@ -49,6 +49,7 @@ def test_a_failed_gate_keeps_the_output(run, llama):
     status, out, _ = run("quantize", llama, "out", *SMALL, "--max-nll-ratio", "0.5")
     assert status == 3 and "FAIL" in out and Path("out/model.safetensors").exists()
     assert "already quantized" in run("quantize", "out", "twice")[2]
+    assert "already quantized" in run("compare", "out")[2]
 
 
 def test_evaluate_repeats_the_figures_of_the_run(run, llama):
@@ -58,6 +59,7 @@ def test_evaluate_repeats_the_figures_of_the_run(run, llama):
     for name in ("float_nll", "quantized_nll", "kl", "tokens"):
         assert figures[name] == pytest.approx(made["evaluation"][name])
     assert run(*scoring, "--reference", llama, "--max-nll-ratio", "0.5")[0] == 3
+    assert run(*scoring, "--max-nll-ratio", "0.5")[0] == 1
     assert "No verdict" in run(*scoring)[1]
 
 

@@ -68,5 +68,19 @@ def test_text_needs_a_tokenizer_which_may_be_passed(tmp_path, tokenizer):
     tiny_model().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="needs a tokenizer"):
         quantized(tmp_path, dataset=text_lines(40))
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(ValueError, match="no tokenizer could be loaded"):
+        quantized(tmp_path, tokenizer=tmp_path / "empty")
     model = quantized(tmp_path, dataset=iter(text_lines(40)), tokenizer=tokenizer)
     assert model.quantization_manifest["data"]["calibration"]["tokens"] > 900
+
+
+def test_a_model_that_rewrites_its_weights_is_refused(saved_model):
+    with pytest.raises(ValueError, match="rewrites"):
+        quantized(saved_model("rwkv", rescale_every=1), method="rtn")
+
+
+def test_the_callers_autocast_changes_nothing(llama):
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = quantized(llama)
+    assert kl(inside) == kl(quantized(llama))

@@ -8,12 +8,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from transformers.utils import CONFIG_NAME
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from hf_gptq_qat.artifacts.layout import MARKER
-from hf_gptq_qat.artifacts.manifest import MANIFEST_FILE
+from hf_gptq_qat.artifacts.manifest import MANIFEST_FILE, sha256
 
-MODEL_FILES = (CONFIG_NAME, "*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin", "*.gguf")
+MODEL_FILES = (
+    CONFIG_NAME,
+    GENERATION_CONFIG_NAME,
+    "*.safetensors",
+    "*.safetensors.index.json",
+    "pytorch_model*.bin",
+    "*.gguf",
+)
 
 
 def check_destination(folder: Path) -> set[str]:
@@ -23,21 +30,26 @@ def check_destination(folder: Path) -> set[str]:
         raise NotADirectoryError(f"{nearest} is a file, not a folder")
     if not os.access(nearest, os.W_OK):
         raise PermissionError(f"{nearest} is not writable")
-    ours = _earlier_checkpoint(folder)
-    if foreign := sorted({file.name for pattern in MODEL_FILES for file in folder.glob(pattern)} - ours):
+    hashes = _earlier_hashes(folder)
+    model_files = {file.name for pattern in MODEL_FILES for file in folder.glob(pattern)}
+    if foreign := sorted(model_files - hashes.keys()):
         raise FileExistsError(f"{folder} holds another model ({foreign[0]}); choose another folder")
-    return ours
+    # The rest is the tokenizer. Once any of it is edited, all of it is the user's.
+    rest = {name for name in hashes.keys() - model_files if (folder / name).is_file()}
+    if any(sha256(folder / name) != hashes[name] for name in rest):
+        rest = set()
+    listed = model_files | {name.split("/")[0] for name in rest} | {MANIFEST_FILE}
+    return {file.name for file in folder.glob("*") if file.name in listed}
 
 
-def _earlier_checkpoint(folder: Path) -> set[str]:
+def _earlier_hashes(folder: Path) -> dict[str, str]:
     try:
-        listed = {name.split("/")[0] for name in json.loads((folder / MANIFEST_FILE).read_bytes())["files"]}
         # Another model saved over ours leaves our manifest behind, but not our marker.
         if (folder / CONFIG_NAME).exists():
             json.loads((folder / CONFIG_NAME).read_bytes())["quantization_config"][MARKER]
+        return dict(json.loads((folder / MANIFEST_FILE).read_bytes())["files"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return set()
-    return {file.name for file in folder.iterdir() if file.name in listed} | {MANIFEST_FILE}
+        return {}
 
 
 @contextmanager

@@ -20,10 +20,9 @@ def place_empty_layers(
     model: PreTrainedModel, recipe: Recipe, group_sizes: dict[str, int], files: Sequence[str]
 ) -> None:
     """Swap in packed layers, still on the meta device, whose tensors have the shapes on disk."""
-    headers = _headers(files)
+    headers, names = _headers(files), dict(model.named_modules())
     for saved_name, group_size in group_sizes.items():
-        # AutoModel loads the blocks without the prefix that they were saved under.
-        name = saved_name.removeprefix(f"{model.base_model_prefix}.") if model.base_model is model else saved_name
+        name = saved_name if saved_name in names else _other_name(saved_name, f"{model.base_model_prefix}.")
         weight = matrix(model.get_submodule(name))
         layer = pack_layer(model, name, PackedWeight.empty(weight, recipe.bits, group_size, recipe.symmetric))
         for part, tensor in to_stored(layer, recipe).items():
@@ -44,6 +43,11 @@ def settle_layers(model: PreTrainedModel, recipe: Recipe) -> None:
             layer.hold(from_stored(layer, recipe))
         # transformers makes every float tensor that it loads trainable, and no kernel trains scales.
         layer.weight_scale.requires_grad_(False)
+
+
+def _other_name(name: str, prefix: str) -> str:
+    """A model with a head keeps its blocks under a prefix, and one from `AutoModel` does not."""
+    return name.removeprefix(prefix) if name.startswith(prefix) else prefix + name
 
 
 def _headers(files: Sequence[str]) -> dict[str, tuple[str, list[int]]]:

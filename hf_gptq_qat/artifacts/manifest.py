@@ -92,8 +92,10 @@ def read_embedded(shard: Path, recipe: Recipe) -> Manifest:
 
 def write_manifest(manifest: Manifest, folder: Path) -> None:
     """Write the manifest into `folder`, with the hash of every file that is there."""
-    hashes = {}
-    for file in sorted(filter(Path.is_file, folder.rglob("*"))):
-        with file.open("rb") as content:
-            hashes[file.relative_to(folder).as_posix()] = hashlib.file_digest(content, "sha256").hexdigest()
+    hashes = {file.relative_to(folder).as_posix(): sha256(file) for file in sorted(folder.rglob("*")) if file.is_file()}
     (folder / MANIFEST_FILE).write_text(json.dumps(manifest | {"files": hashes}, indent=2) + "\n", "utf-8")
+
+
+def sha256(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()

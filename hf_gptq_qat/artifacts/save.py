@@ -9,6 +9,7 @@ from typing import Any
 from hf_gptq_qat.artifacts.card import CARD_FILE, render_card
 from hf_gptq_qat.artifacts.folder import check_destination, staged
 from hf_gptq_qat.artifacts.manifest import still_true, write_manifest
+from hf_gptq_qat.data.origin import load_tokenizer
 
 SHARD_SIZE = "5GB"
 
@@ -25,6 +26,13 @@ def save_checkpoint(
         return
     folder = Path(save_directory)
     outdated = check_destination(folder)
+    users_own = {file.name for file in folder.glob("*")} - outdated
+    tokenizer = model.hf_quantizer.tokenizer
+    if tokenizer is not None and "tokenizer_config.json" in users_own:
+        theirs = load_tokenizer(str(folder))
+        if theirs is None or not tokenizer.get_vocab().items() <= theirs.get_vocab().items():
+            raise FileExistsError(f"{folder} holds another model's tokenizer; choose another folder")
+        tokenizer = None
     manifest = still_true(model.quantization_manifest, model)
     if manifest["evaluation"] != model.quantization_manifest["evaluation"]:
         warnings.warn("the weights have changed since they were evaluated, so no evaluation is saved", stacklevel=2)
@@ -34,9 +42,7 @@ def save_checkpoint(
         # Tensors keep the names that they have in memory, which are the ones in the config.
         options = {"max_shard_size": SHARD_SIZE, **options, "save_original_format": False}
         type(model).save_pretrained(model, new, **options)
-        users_own = {file.name for file in folder.iterdir()} - outdated
-        tokenizer = model.hf_quantizer.tokenizer
-        if tokenizer is not None and "tokenizer_config.json" not in users_own:
+        if tokenizer is not None:
             tokenizer.save_pretrained(new)
         for file in list(new.iterdir()):
             if file.name in users_own:

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 import torch
+from click.core import ParameterSource
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_gptq_qat import evaluation
@@ -45,6 +46,7 @@ def quantize(
     """
     config = GptqQatConfig(**settings)
     check_destination(out)
+    _require_float(model, revision)
     _load(model, revision, dtype, device, config).save_pretrained(out)
     manifest = json.loads((out / MANIFEST_FILE).read_bytes())
     if as_json:
@@ -84,6 +86,11 @@ def evaluate(
         else getattr(subject, "quantization_manifest", {}).get("base_model")
     )
     original = _load(base["id"], base["commit"], subject.dtype, device) if base and base["commit"] else None
+    if (
+        original is None
+        and click.get_current_context().get_parameter_source("max_nll_ratio") is not ParameterSource.DEFAULT
+    ):
+        raise ValueError("--max-nll-ratio needs the float model: pass it as --reference")
     figures = evaluation.evaluate(subject, dataset, original, **limits)
     decision = size = None
     if original is not None:
@@ -118,6 +125,7 @@ def compare(
     """Set MODEL in float beside RTN and GPTQ at several group sizes, in a table and a plot."""
     if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(plot.parent, os.W_OK):
         raise ValueError(f"--plot must be a .png, .svg or .pdf file in a folder that can be written, not {plot}")
+    _require_float(model, revision)
     config = GptqQatConfig(**settings, tokenizer=load_tokenizer(model, revision=revision))
     comparison = comparing.compare(partial(_load, model, revision, dtype, device), config, group_sizes)
     (output.print_json if as_json else output.print_comparison)(comparison)
@@ -126,15 +134,28 @@ def compare(
 
 
 def _load(name: str, revision: str, dtype: Any, device: str | None, config: GptqQatConfig | None = None) -> Any:
+    _config_of(name, revision)
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device.startswith("cuda") and not torch.cuda.is_available():
+        raise ValueError(f"--device {device} was asked for, but torch finds no CUDA device")
+    options: dict[str, Any] = {} if config is None else {"quantization_config": config}
+    return AutoModelForCausalLM.from_pretrained(
+        name, revision=revision, dtype=dtype, device_map=device, trust_remote_code=False, **options
+    )
+
+
+def _config_of(name: str, revision: str) -> Any:
     if name.startswith((".", "/", "~")) and not os.path.isdir(name):
         raise FileNotFoundError(f"no such model folder: {name}")
-    options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
-    if config is not None:
-        if hasattr(AutoConfig.from_pretrained(name, **options), "quantization_config"):
-            raise ValueError(f"{name} is already quantized; start from its float original")
-        options["quantization_config"] = config
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device, **options)
+    try:
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except OSError as error:
+        raise OSError(f"{name} could not be opened as a model folder or a Hub model: {error}") from error
+
+
+def _require_float(name: str, revision: str) -> None:
+    if hasattr(_config_of(name, revision), "quantization_config"):
+        raise ValueError(f"{name} is already quantized; start from its float original")
 
 
 def _status(decision: dict[str, Any] | None) -> int:

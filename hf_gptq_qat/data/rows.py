@@ -13,7 +13,8 @@ from hf_gptq_qat.data.sources import Chat, Document
 
 
 def row_length(model: PreTrainedModel, max_length: int) -> int:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    config = model.config.get_text_config()
+    context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     return min(max_length, context) if context and context > 0 else max_length
 
 

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from hf_gptq_qat.data.rows import chat_opening, opening_tokens, row_length, vocabulary_size
 from hf_gptq_qat.kernels.cpu_attention import FastDecodeAttention
-from hf_gptq_qat.model.finite import blame_overflow
+from hf_gptq_qat.model.checks import blame_overflow
 from hf_gptq_qat.progress import progress
 
 PIECE_LENGTH = 128  # a row joins several pieces: they cost less attention than one long text, and vary more

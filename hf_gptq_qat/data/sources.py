@@ -40,9 +40,15 @@ def _records(source: Any, split: str) -> Iterable[Any]:
             raise ValueError(
                 f"the dataset has no {split!r} split; pass one of its parts: {', '.join(map(str, source))}"
             )
-        return [source] if "input_ids" in source else source[split]
-    if isinstance(source, Tensor | np.ndarray):
+        if "input_ids" not in source:
+            return source[split]
+        if len(source["input_ids"]) and np.ndim(source["input_ids"][0]):  # a tokenizer's output for several texts
+            return (dict(zip(source, row, strict=True)) for row in zip(*source.values(), strict=True))
         return [source]
+    if isinstance(source, Tensor) or (isinstance(source, np.ndarray) and np.issubdtype(source.dtype, np.number)):
+        return [source]
+    if hasattr(source, "itertuples"):  # a pandas DataFrame, which iterates over its column names
+        return source.to_dict("records")
     if not isinstance(source, Iterable):
         raise ValueError(f"a dataset must be a path, a Hub id or an iterable, not {type(source).__name__}")
     return source
@@ -96,6 +102,8 @@ def _parse(record: Any, mask: Any) -> Iterator[Document]:
 
 def _column(record: Mapping[str, Any], may_guess: bool) -> str:
     """The column to read: token ids, else a chat, else text by its name, else the only text there is."""
+    if record.keys() == {"role", "content"}:
+        raise ValueError("this row is one turn of a chat; a dataset of chats is a list of lists of turns")
     for wanted in (("input_ids",), ("messages", "conversation", "conversations"), ("text", "content")):
         if found := [name for name in record if name.strip().lower() in wanted]:
             break

@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ class GptqQatQuantizer(HfQuantizer):
         if self.pre_quantized:
             place_empty_layers(model, config, config.group_sizes, files)
         else:
-            make_plan(model, config)  # to fail before any weight is read
+            make_plan(model, replace(config))  # to fail before any weight is read; `replace` checks the fields again
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if self.pre_quantized:
@@ -47,6 +48,9 @@ class GptqQatQuantizer(HfQuantizer):
             model.quantization_manifest = read_embedded(self.first_file, self.quantization_config)
         else:
             self._quantize(model)
+        # Made afresh for a loaded model too, whose class may name its layers otherwise than the one that was saved.
+        self.quantization_config = CheckpointConfig.from_dict(stock_config(model, self.quantization_config))
+        model.config.quantization_config = self.quantization_config
         # No hook is told where a model is saved, so the method itself is replaced, on this instance alone.
         model.save_pretrained = partial(save_checkpoint, model)
         return model
@@ -59,8 +63,6 @@ class GptqQatQuantizer(HfQuantizer):
         config, float_bytes = self.quantization_config, weight_bytes(model)
         outcome = quantize(model, self.tokenizer, config, config.dataset, config.eval_dataset)
         model.quantization_manifest = build_manifest(model, self.origin.identity(), float_bytes, config, outcome)
-        self.quantization_config = CheckpointConfig.from_dict(stock_config(model, config))
-        model.config.quantization_config = self.quantization_config
         decision = model.quantization_manifest["decision"]
         if not decision["passed"]:
             warnings.warn(f"the quantized model failed its quality gate: {decision['reason']}", QualityGateWarning, 2)
@@ -70,7 +72,10 @@ class GptqQatQuantizer(HfQuantizer):
         given = self.quantization_config.tokenizer
         if given is None:
             return self.origin.tokenizer()
-        return load_tokenizer(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
+        tokenizer = load_tokenizer(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
+        if tokenizer is None:
+            raise ValueError(f"no tokenizer could be loaded from {given}")
+        return tokenizer
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         return stored_state(model, self.quantization_config), {METADATA_KEY: json.dumps(model.quantization_manifest)}

@@ -41,8 +41,10 @@ def make_plan(model: PreTrainedModel, recipe: Recipe) -> Plan:
     kind = Conv1D if any(isinstance(layer, Conv1D) for layer in layers.values()) else nn.Linear
 
     def objection(name: str, layer: nn.Module) -> str | None:
-        if not any(name.startswith(f"{block}.") for block in blocks):
-            return "outside the chosen blocks"
+        if not name.startswith(tuple(f"{block}." for block in every_block)):
+            return "outside the blocks"
+        if not name.startswith(tuple(f"{block}." for block in blocks)):
+            return "its block was not chosen"
         if any(_matches(name, pattern) for pattern in recipe.ignore):
             return "ignored"
         if type(layer) is not kind:
@@ -61,8 +63,8 @@ def make_plan(model: PreTrainedModel, recipe: Recipe) -> Plan:
         if size := _group_size(math.gcd(*widths.values()) if one_size else width, recipe):
             schemes[name] = Scheme(recipe.bits, size, recipe.symmetric, per_tensor=recipe.group_size == "tensor")
     if not schemes:
-        reasons = "; ".join(sorted(set(left_in_float.values())))
-        raise ValueError(f"no layer is left to quantize in groups of {recipe.group_size} ({reasons})")
+        reasons = "; ".join(sorted(set(left_in_float.values()))) if not widths else "no group size divides them all"
+        raise ValueError(f"no layer is left to quantize ({reasons})")
     return Plan(blocks, schemes, left_in_float)
 
 

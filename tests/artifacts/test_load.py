@@ -54,7 +54,10 @@ def test_other_peoples_checkpoints_go_to_the_stock_loader(checkpoint):
 def test_it_loads_without_the_head_and_with_offloading(checkpoint):
     ids = token_rows(1)
     expected = AutoModelForCausalLM.from_pretrained(checkpoint).model(ids).last_hidden_state
-    assert torch.equal(AutoModel.from_pretrained(checkpoint)(ids).last_hidden_state, expected)
+    with pytest.warns(UserWarning, match="no evaluation"):
+        AutoModel.from_pretrained(checkpoint).save_pretrained(headless := checkpoint / "headless")
+    assert torch.equal(AutoModel.from_pretrained(headless)(ids).last_hidden_state, expected)
+    assert torch.equal(AutoModelForCausalLM.from_pretrained(headless).model(ids).last_hidden_state, expected)
     places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
     offloaded = AutoModelForCausalLM.from_pretrained(
         checkpoint, device_map=places | {"model.layers.1": "disk"}, offload_folder=checkpoint / "offload"

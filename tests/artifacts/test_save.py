@@ -56,12 +56,22 @@ def test_saving_again_replaces_ours_and_keeps_the_rest(model, llama, tmp_path):
     assert "INT8" in card and "INT4" not in card
 
 
-def test_a_tokenizer_that_the_user_saved_first_is_kept(model, tokenizer, tmp_path):
+@pytest.mark.parametrize("over_ours", [False, True])
+def test_a_tokenizer_that_the_user_saved_is_kept(model, tokenizer, tmp_path, over_ours):
+    if over_ours:
+        model.save_pretrained(tmp_path)
     tokenizer.add_tokens(["<mine>"])
+    theirs = {Path(file): Path(file).read_bytes() for file in tokenizer.save_pretrained(tmp_path)}
+    for _ in range(2):
+        model.save_pretrained(tmp_path)
+        assert {file: file.read_bytes() for file in theirs} == theirs
+
+
+def test_a_tokenizer_that_does_not_fit_the_model_is_refused(model, tokenizer, tmp_path):
     tokenizer.save_pretrained(tmp_path)
-    before = contents(tmp_path)
-    model.save_pretrained(tmp_path)
-    assert before.items() < contents(tmp_path).items()
+    model.hf_quantizer.tokenizer.add_tokens(["<only ours>"])
+    with pytest.raises(FileExistsError, match="another model's tokenizer"):
+        model.save_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("over_ours", [False, True])

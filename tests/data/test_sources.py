@@ -1,6 +1,7 @@
 import itertools
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -45,6 +46,7 @@ def test_every_way_to_save_a_text_gives_the_same_tokens(read, tmp_path, name, wr
 def test_datasets_and_generators_give_the_same_tokens(read):
     datasets = pytest.importorskip("datasets")
     table = datasets.Dataset.from_dict({"text": [*LINES, "", None]})
+    assert read(table.select(range(50)).to_pandas()) == read(np.array(LINES)) == read(LINES)
     assert read(table) == read(datasets.DatasetDict(train=table)) == read(iter(LINES)) == read(LINES)
 
 
@@ -68,6 +70,7 @@ def test_a_hub_dataset_is_streamed(read, monkeypatch, name, arguments):
 def test_token_ids_in_any_container_and_with_any_padding(read):
     ids = token_rows(2, 60)
     assert read(ids) == read(ids.numpy()) == read(list(ids)) == read(ids.tolist()) == ids.tolist()
+    assert read({"input_ids": [[4, 5], [6, 7, 8]], "attention_mask": [[1, 1], [1, 1, 1]]}) == [[4, 5], [6, 7, 8]]
     mask = torch.ones_like(ids)
     mask[0, 4:] = mask[1, :9] = 0
     assert read({"input_ids": ids, "attention_mask": mask}) == [ids[0, :4].tolist(), ids[1, 9:].tolist()]
@@ -93,6 +96,7 @@ def test_only_what_is_needed_is_read(tokenizer):
     [
         ([{"question": "a", "answer": "b"}], "question, answer"),
         ([{"id": "a", "text": "b"}, {"id": "c"}], "among: id"),
+        (CHAT, "list of lists"),
         ([[{"from": "human", "value": "a"}]], "'role' and 'content'"),
         (torch.tensor([[1, 260]]), "260 is outside"),
         ([[-100, 4]], "-100 is outside"),
