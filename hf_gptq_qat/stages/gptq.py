@@ -12,7 +12,7 @@ from hf_gptq_qat.core.solver import refit_scales, solve
 from hf_gptq_qat.kernels import column_rounder
 
 CORRECTION = 0.8  # the most of the inherited error that a layer cancels
-OWN_DAMP = 5  # each column is also damped by this many times `damp` of its own diagonal, which helps on other text
+OWN_DAMP = 15  # each column is also damped by this many times `damp` of its own diagonal, which helps on other text
 SWEEPS = 2
 
 
