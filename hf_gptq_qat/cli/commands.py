@@ -80,16 +80,9 @@ def evaluate(
     """
     GptqQatConfig(max_nll_ratio=max_nll_ratio, **limits)  # to refuse bad values before loading anything
     subject = _load(model, revision, dtype, device)
-    base = (
-        {"id": reference, "commit": "main"}
-        if reference
-        else getattr(subject, "quantization_manifest", {}).get("base_model")
-    )
-    original = _load(base["id"], base["commit"], subject.dtype, device) if base and base["commit"] else None
-    if (
-        original is None
-        and click.get_current_context().get_parameter_source("max_nll_ratio") is not ParameterSource.DEFAULT
-    ):
+    original = _load(reference, "main", subject.dtype, device) if reference else _load_base_model(subject, device)
+    gate_source = click.get_current_context().get_parameter_source("max_nll_ratio")
+    if original is None and gate_source is not ParameterSource.DEFAULT:
         raise ValueError("--max-nll-ratio needs the float model: pass it as --reference")
     figures = evaluation.evaluate(subject, dataset, original, **limits)
     decision = size = None
@@ -134,7 +127,7 @@ def compare(
 
 
 def _load(name: str, revision: str, dtype: Any, device: str | None, config: GptqQatConfig | None = None) -> Any:
-    _config_of(name, revision)
+    _config_of(name, revision)  # for its clearer errors
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device.startswith("cuda") and not torch.cuda.is_available():
         raise ValueError(f"--device {device} was asked for, but torch finds no CUDA device")
@@ -142,6 +135,12 @@ def _load(name: str, revision: str, dtype: Any, device: str | None, config: Gptq
     return AutoModelForCausalLM.from_pretrained(
         name, revision=revision, dtype=dtype, device_map=device, trust_remote_code=False, **options
     )
+
+
+def _load_base_model(model: Any, device: str | None) -> Any:
+    """The Hub model, at the very commit, that `model` was quantized from; None if it came from elsewhere."""
+    base = getattr(model, "quantization_manifest", {}).get("base_model")
+    return _load(base["id"], base["commit"], model.dtype, device) if base and base["commit"] else None
 
 
 def _config_of(name: str, revision: str) -> Any:

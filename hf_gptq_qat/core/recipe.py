@@ -25,7 +25,7 @@ class Recipe:
     blocks: Sequence[int] | None = option(None, "Indices of the blocks to quantize; all by default.")
     ignore: Sequence[str] = option((), "Layers to leave in float: names, globs, or re:REGEX.")
     act_order: bool = option(True, "Round the columns with the largest inputs first.")
-    damp: float = option(0.01, "Added to the Hessian's diagonal, as a share of its mean.")
+    damp: float = option(0.01, "Damping of the Hessian, as a share of its mean diagonal.")
     block_size: int = option(128, "Columns that the solver rounds between matrix products.")
     max_nll_ratio: float = option(1.10, "The quality gate: quantized NLL over float NLL, at most.")
 
