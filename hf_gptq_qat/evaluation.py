@@ -25,7 +25,6 @@ from hf_gptq_qat.model.layers import causal_head, packed_layers
 from hf_gptq_qat.progress import progress
 
 CHUNK_LOGITS = 2**25
-RESAMPLES = 2000
 
 
 @dataclass(frozen=True)
@@ -111,7 +110,7 @@ def record(model: PreTrainedModel, rows: list[Tensor], description: str) -> Reco
 
 
 def score(rows: list[Tensor], recording: Recording, baseline: Recording | None) -> dict[str, Any]:
-    """Means over tokens, with 95% intervals from a bootstrap over rows."""
+    """Means over tokens, with 95% intervals."""
     with progress("Scoring", len(rows), "row") as bar:
         sums = []
         for index, row in enumerate(rows):
@@ -187,8 +186,18 @@ def _perplexity(nll: float) -> float:
 
 
 def _interval(numerators: Tensor, denominators: Tensor) -> list[float] | None:
-    if len(numerators) < 2:
+    """Student's 95% interval for a ratio of sums over rows. Rows are the samples, as their tokens are correlated."""
+    rows = len(numerators)
+    if rows < 2:
         return None
-    draws = torch.randint(len(numerators), (RESAMPLES, len(numerators)), generator=torch.Generator().manual_seed(0))
-    ratios = numerators[draws].sum(1) / denominators[draws].sum(1)
-    return ratios.quantile(ratios.new_tensor([0.025, 0.975])).tolist()
+    ratio = numerators.sum() / denominators.sum()
+    standard_error = (numerators - ratio * denominators).std() * math.sqrt(rows) / denominators.sum()
+    margin = _critical_t(rows - 1) * standard_error
+    return [max(0.0, float(ratio - margin)), float(ratio + margin)]
+
+
+def _critical_t(freedom: int) -> float:
+    """The bound that holds 95% of Student's t. With `t = sqrt(n) tan(a)`, its density is `cos(a) ** (n - 1)`."""
+    angles = torch.linspace(0, math.pi / 2, 20_000, dtype=torch.float64)
+    mass = torch.cumulative_trapezoid(angles.cos() ** (freedom - 1), angles)
+    return math.sqrt(freedom) * math.tan(angles[int(torch.searchsorted(mass, 0.95 * mass[-1])) + 1])

@@ -35,6 +35,15 @@ def test_the_interval_narrows_with_more_rows():
     assert evaluate(model, token_rows(1))["quantized_nll_interval"] is None
 
 
+@pytest.mark.parametrize(("rows", "tabulated_t"), [(2, 12.706), (4, 3.182), (16, 2.131), (121, 1.980)])
+def test_with_equal_rows_the_interval_is_students(rows, tabulated_t):
+    model, ids = tiny_model(), token_rows(rows, 8)
+    losses = torch.tensor([model(row[None], labels=row[None]).loss.item() for row in ids])
+    figures = evaluate(model, ids)
+    margin = figures["quantized_nll_interval"][1] - figures["quantized_nll"]
+    assert margin == pytest.approx(tabulated_t * losses.std().item() / rows**0.5, rel=2e-3)
+
+
 def test_dropout_is_off_and_the_mode_is_kept():
     model = tiny_model("gpt2").train()
     assert evaluate(model, token_rows(2)) == evaluate(model, token_rows(2))
