@@ -13,6 +13,7 @@ from hf_gptq_qat.core.packing import PackedWeight
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.model.layers import matrix, pack_layer, packed_layers
 
+SAFETENSORS_FLOATS = ("BF16", "F16", "F32", "F64")  # any will do, as loading casts them
 SAFETENSORS_INTEGERS = {torch.int8: "I8", torch.int32: "I32", torch.int64: "I64"}
 
 
@@ -69,7 +70,6 @@ def _check(name: str, expected: torch.Tensor, headers: dict[str, tuple[str, list
         raise ValueError(
             f"the checkpoint is damaged: {name} has shape {shape}, and its config needs {list(expected.shape)}"
         )
-    if dtype not in (
-        ("BF16", "F16", "F32", "F64") if expected.is_floating_point() else (SAFETENSORS_INTEGERS[expected.dtype],)
-    ):
+    accepted = SAFETENSORS_FLOATS if expected.is_floating_point() else (SAFETENSORS_INTEGERS[expected.dtype],)
+    if dtype not in accepted:
         raise ValueError(f"the checkpoint is damaged: {name} has type {dtype}, and its config needs {expected.dtype}")
