@@ -1,13 +1,15 @@
 """Tiny random models and a tiny tokenizer, shared by all tests. Nothing here touches the network."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, Trainer, TrainingArguments
 
 from hf_gptq_qat import GptqQatConfig
+from hf_gptq_qat.cli import main as entry
 
 CHAT_TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
 
@@ -61,6 +63,13 @@ def quantized(folder, **settings):
     return AutoModelForCausalLM.from_pretrained(folder, quantization_config=GptqQatConfig(**settings))
 
 
+def trainer(model, folder, **options):
+    """Six steps on `token_rows(8)`."""
+    options = {"max_steps": 6, "learning_rate": 5e-3, "per_device_train_batch_size": 4, "use_cpu": True} | options
+    rows = [{"input_ids": row, "labels": row} for row in token_rows(8)]
+    return Trainer(model, TrainingArguments(folder, **options), train_dataset=rows)
+
+
 @pytest.fixture
 def tokenizer():
     return byte_tokenizer()
@@ -82,3 +91,18 @@ def saved_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama(saved_model):
     return saved_model("llama")
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    """Runs a command in a folder that holds text.txt, and gives its status, stdout and stderr."""
+    monkeypatch.setattr(entry, "_silence_libraries", lambda: None)  # it would outlast the test
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text("\n".join(text_lines(100)), "utf-8")
+
+    def command(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            entry.main([str(argument) for argument in arguments])
+        return stopped.value.code or 0, *capsys.readouterr()
+
+    return command

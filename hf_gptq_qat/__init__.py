@@ -8,9 +8,11 @@ logging.disable(logging.WARNING)
 try:
     from hf_gptq_qat.evaluation import evaluate
     from hf_gptq_qat.hf.config import GptqQatConfig
+    from hf_gptq_qat.hf.convert import convert
+    from hf_gptq_qat.hf.prepare import prepare_qat
     from hf_gptq_qat.hf.quantizer import QualityGateWarning
     from hf_gptq_qat.version import __version__
 finally:
     logging.disable(_disabled)
 
-__all__ = ["GptqQatConfig", "QualityGateWarning", "__version__", "evaluate"]
+__all__ = ["GptqQatConfig", "QualityGateWarning", "__version__", "convert", "evaluate", "prepare_qat"]

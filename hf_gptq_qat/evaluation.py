@@ -6,13 +6,13 @@ own reference: record it in float, quantize it in place, record it again, and co
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from hf_gptq_qat.core.recipe import Recipe
@@ -21,17 +21,18 @@ from hf_gptq_qat.data.rows import vocabulary_size
 from hf_gptq_qat.data.sources import documents
 from hf_gptq_qat.data.splits import SELF_SAMPLED, read_rows, sample_test_rows
 from hf_gptq_qat.model.checks import blame_overflow
-from hf_gptq_qat.model.layers import causal_head, packed_layers
+from hf_gptq_qat.model.head import Head, head_inputs
+from hf_gptq_qat.model.layers import packed_layers
 from hf_gptq_qat.progress import progress
 
-CHUNK_LOGITS = 2**25
+Scorer = Callable[[PreTrainedModel], dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Recording:
-    """The input of `model`'s head at each position of each row that has a next token."""
+    """The input of a model's head at each position of each row that has a next token."""
 
-    model: PreTrainedModel
+    head: Head
     states: list[Tensor]
     kernels: list[str]
 
@@ -52,10 +53,7 @@ def evaluate(
     `dataset` takes the same forms as in `GptqQatConfig`. Without one, the reference (or the model) samples the text.
     """
     recipe = Recipe(max_length=max_length, eval_samples=eval_samples, seed=seed)
-    if isinstance(reference, str | os.PathLike):
-        reference = AutoModelForCausalLM.from_pretrained(reference, dtype=model.dtype, device_map=model.device)
-    if reference is not None and vocabulary_size(reference) != vocabulary_size(model):
-        raise ValueError("the model and its reference have different vocabularies")
+    reference = None if reference is None else load_reference(reference, model)
     if tokenizer is None and not isinstance(dataset, Tensor):
         tokenizer = _own_tokenizer(model)
     writer = model if reference is None else reference
@@ -67,6 +65,14 @@ def evaluate(
         baseline = None if reference is None else record(reference, rows, "Running the reference")
         figures = score(rows, record(model, rows, "Running the model"), baseline)
     return {"text": SELF_SAMPLED if dataset is None else "dataset", **figures}
+
+
+def load_reference(reference: Any, model: PreTrainedModel) -> PreTrainedModel:
+    if isinstance(reference, str | os.PathLike):
+        reference = AutoModelForCausalLM.from_pretrained(reference, dtype=model.dtype, device_map=model.device)
+    if vocabulary_size(reference) != vocabulary_size(model):
+        raise ValueError("the model and its reference have different vocabularies")
+    return reference
 
 
 def _own_tokenizer(model: Any) -> Any:
@@ -88,25 +94,27 @@ def inference(model: PreTrainedModel) -> Iterator[None]:
             module.training = True
 
 
+def scorer(reference: PreTrainedModel, rows: list[Tensor]) -> Scorer:
+    """Record `reference` as it is now, and give a function that scores any model against that: itself later, say."""
+    baseline = record(reference, rows, "Running the float model")
+    return lambda model: score(rows, record(model, rows, "Running the quantized model"), baseline)
+
+
 def record(model: PreTrainedModel, rows: list[Tensor], description: str) -> Recording:
     states: list[Tensor] = []
     layers = packed_layers(model).values()
     for layer in layers:
         layer.kernels_run.clear()
 
-    def keep(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-        states.append(args[0][:, :-1].cpu())
-        return args[0][:, :1]
-
-    with causal_head(model).register_forward_pre_hook(keep), progress(description, len(rows), "row") as bar:
+    with progress(description, len(rows), "row") as bar:
         for row in rows:
             ids = row[None].to(model.device)
-            model(ids, use_cache=False)
+            states.append(head_inputs(model, ids).cpu())
             if not states[-1].isfinite().all():
                 blame_overflow(model, ids)
             bar.update()
     kernels = {name.rpartition(".")[2] for layer in layers for name in layer.kernels_run}
-    return Recording(model, states, sorted(kernels))
+    return Recording(Head(model), states, sorted(kernels))
 
 
 def score(rows: list[Tensor], recording: Recording, baseline: Recording | None) -> dict[str, Any]:
@@ -162,22 +170,14 @@ def _row_sums(row: Tensor, index: int, recording: Recording, baseline: Recording
             sums[3] += (p - q).mul_(p.exp()).nansum().item()  # NaN where both rule a token out
             sums[4] += (p.max(1).indices == q.max(1).indices).sum().item()
     if not sums.isfinite().all():
-        blame_overflow(recording.model, row[None].to(recording.model.device))
+        blame_overflow(recording.head.model, row[None].to(recording.head.model.device))
     return sums
 
 
 def _log_probabilities(recording: Recording, index: int) -> Iterator[Tensor]:
-    """A row's predictions, a few positions at a time.
-
-    The model runs on one token with the head's input swapped, so whatever it does to its logits
-    afterwards (a scale, a soft cap) is done here too.
-    """
-    model = recording.model
-    token = torch.zeros((1, 1), dtype=torch.long, device=model.device)
-    for states in recording.states[index].split(max(1, CHUNK_LOGITS // vocabulary_size(model)), dim=1):
-        with causal_head(model).register_forward_pre_hook(lambda _, args, states=states: states.to(args[0].device)):
-            logits = model(token, use_cache=False).logits[0]
-        for few in logits.split(32):
+    """A row's predictions, a few positions at a time."""
+    for states in recording.states[index].split(recording.head.chunk):
+        for few in recording.head(states).split(32):
             yield few.float().log_softmax(1)
 
 

@@ -1,6 +1,5 @@
-"""A whole run: plan, choose the text, record the float model, quantize it in place, and score it."""
+"""A whole run: record the float model, quantize it in place, train it if asked, and score it."""
 
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -11,53 +10,67 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_gptq_qat.core.grid import QuantizedWeight
-from hf_gptq_qat.core.hessian import Moments, fast_float32_products
+from hf_gptq_qat.core.hessian import Moments, OutputMoments, fast_float32_products
 from hf_gptq_qat.core.packing import PackedWeight
 from hf_gptq_qat.core.recipe import Recipe
-from hf_gptq_qat.data.rows import batches
-from hf_gptq_qat.data.splits import Splits, make_splits
-from hf_gptq_qat.evaluation import inference, record, score
-from hf_gptq_qat.model.checks import check_weights, overflow
+from hf_gptq_qat.data.rows import batches, shuffled_batches
+from hf_gptq_qat.data.splits import Splits
+from hf_gptq_qat.evaluation import scorer
+from hf_gptq_qat.model.checks import overflow
 from hf_gptq_qat.model.layers import matrix, pack_layer, packed_layers, set_matrix
-from hf_gptq_qat.model.plan import Plan, make_plan
+from hf_gptq_qat.model.plan import Plan
 from hf_gptq_qat.model.streams import Pass, two_streams
 from hf_gptq_qat.model.trace import trace
 from hf_gptq_qat.progress import progress
+from hf_gptq_qat.stages.activations import observe_inputs
 from hf_gptq_qat.stages.gptq import gptq
 from hf_gptq_qat.stages.rtn import round_to_nearest
+from hf_gptq_qat.stages.sensitivity import measure_sensitivity
+from hf_gptq_qat.training import choose_budget, make_lessons
 
 TRACE_TOKENS = 32
+SENSITIVITY_BATCHES = 32
+OBSERVER_BATCHES = 32  # by default: an exponential average would forget any before them
 
 Solved = tuple[str, QuantizedWeight, dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    splits: Splits
+    """What a run has to tell the manifest."""
+
+    data: dict[str, Any]
     layers: dict[str, dict[str, Any]]
     left_in_float: dict[str, str]
-    evaluation: dict[str, Any]
-    seconds: float
+    evaluation: dict[str, Any] | None
+    training: dict[str, Any] | None = None
+    observed_batches: int | None = None
 
 
-def quantize(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, dataset: Any, eval_dataset: Any) -> Outcome:
-    started = time.perf_counter()
-    with inference(model):
-        plan = make_plan(model, recipe)
-        check_weights(model)
-        splits = make_splits(model, tokenizer, recipe, dataset, eval_dataset)
-        baseline = record(model, splits.test, "Running the float model")
-        layers = _pack_layers(model, plan, recipe, splits.calibration)
-        figures = score(splits.test, record(model, splits.test, "Running the quantized model"), baseline)
-    evaluation = {"text": splits.test_source, **figures}
-    return Outcome(splits, layers, plan.left_in_float, evaluation, time.perf_counter() - started)
+def quantize(model: PreTrainedModel, plan: Plan, recipe: Recipe, splits: Splits) -> Outcome:
+    """Call it under `inference`."""
+    rows, trains = splits.calibration + splits.extra, recipe.method == "qat"
+    test = scorer(model, splits.test)
+    if trains:
+        validate, lessons = scorer(model, splits.validation), make_lessons(model, rows, recipe)
+    layers = pack_layers(model, plan, recipe, rows)
+    observed_batches = fix_input_scales(model, recipe, rows)
+    training = None
+    if trains:
+        candidates, best = choose_budget(model, recipe, lessons, lambda _: validate(model))
+        training = {"steps": best["steps"], "loss": "distill", "candidates": candidates}
+    evaluation = {"text": splits.test_source, **test(model)}
+    return Outcome(splits.describe(), layers, plan.left_in_float, evaluation, training, observed_batches)
 
 
-def _pack_layers(model: PreTrainedModel, plan: Plan, recipe: Recipe, rows: list[Tensor]) -> dict[str, dict[str, Any]]:
+def pack_layers(model: PreTrainedModel, plan: Plan, recipe: Recipe, rows: list[Tensor]) -> dict[str, dict[str, Any]]:
     """Swap every planned layer for a packed one, and report on each."""
-    reports = {}
+    reports, sensitivity = {}, {}
+    if recipe.method == "qat" and recipe.group_size != "tensor":  # rows that share a scale cannot be solved in turn
+        some = shuffled_batches(rows, model.device, recipe.seed)[-SENSITIVITY_BATCHES:]
+        sensitivity = measure_sensitivity(model, plan.schemes, some, recipe.seed)
     with progress("Quantizing", len(plan.schemes), "layer") as bar:
-        for name, weight, report in _solve_layers(model, plan, recipe, rows):
+        for name, weight, report in _solve_layers(model, plan, recipe, rows, sensitivity):
             scheme = plan.schemes[name]
             if recipe.group_size not in (scheme.group_size, -1, "tensor"):
                 report["fallbacks"].append(f"group size {scheme.group_size}, as {recipe.group_size} does not fit")
@@ -67,18 +80,32 @@ def _pack_layers(model: PreTrainedModel, plan: Plan, recipe: Recipe, rows: list[
     return reports
 
 
-def _solve_layers(model: PreTrainedModel, plan: Plan, recipe: Recipe, rows: list[Tensor]) -> Iterator[Solved]:
-    if rows:
-        yield from _calibrate(model, plan, recipe, rows)
+def fix_input_scales(model: PreTrainedModel, recipe: Recipe, rows: list[Tensor]) -> int | None:
+    """Make the packed layers round their inputs, if the recipe asks for it. Returns the batches observed."""
+    if not recipe.activation_bits:
+        return None
+    some = shuffled_batches(rows, model.device, recipe.seed)[: recipe.observer_batches or OBSERVER_BATCHES]
+    observe_inputs(model, some, recipe.observer_momentum)
+    return len(some)
+
+
+def _solve_layers(
+    model: PreTrainedModel, plan: Plan, recipe: Recipe, rows: list[Tensor], sensitivity: dict[str, OutputMoments]
+) -> Iterator[Solved]:
+    calibrates = recipe.method != "rtn"
+    if calibrates:
+        yield from _calibrate(model, plan, recipe, rows, sensitivity)
     done = packed_layers(model)
     for name, scheme in plan.schemes.items():
         if name not in done:
             weight, error = round_to_nearest(matrix(model.get_submodule(name)), scheme)
-            fallbacks = ["rounded to nearest, as calibration gave it no input"] if rows else []
+            fallbacks = ["rounded to nearest, as calibration gave it no input"] if calibrates else []
             yield name, weight, {"error": error, "fallbacks": fallbacks}
 
 
-def _calibrate(model: PreTrainedModel, plan: Plan, recipe: Recipe, rows: list[Tensor]) -> Iterator[Solved]:
+def _calibrate(
+    model: PreTrainedModel, plan: Plan, recipe: Recipe, rows: list[Tensor], sensitivity: dict[str, OutputMoments]
+) -> Iterator[Solved]:
     """Walk the blocks once with the float and the quantized stream, solving each set of layers on the way."""
     wiring = trace(model, plan, max(rows, key=len)[None, :TRACE_TOKENS].to(model.device))
     with two_streams(model, plan.blocks, wiring, batches(rows, model.device)) as (floats, quantized):
@@ -97,7 +124,8 @@ def _calibrate(model: PreTrainedModel, plan: Plan, recipe: Recipe, rows: list[Te
                         twin.throw()
             if not moments.finite():
                 raise overflow(f"at the input of {names[0]}")
-            for name, weight, report in gptq(weights, moments, plan.schemes[names[0]], recipe, writes_stream):
+            scheme = plan.schemes[names[0]]
+            for name, weight, report in gptq(weights, moments, scheme, recipe, writes_stream, sensitivity):
                 if name == names[0]:  # the quantized stream waits inside this module, and will finish its call
                     set_matrix(model.get_submodule(name), weight.dequantize())
                 yield name, weight, report

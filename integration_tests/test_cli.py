@@ -5,24 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from conftest import text_lines
-from hf_gptq_qat.cli import main as entry
-
 SMALL = ["--num-samples", "8", "--max-length", "32"]
-
-
-@pytest.fixture
-def run(capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr(entry, "_silence_libraries", lambda: None)  # it would outlast the test
-    monkeypatch.chdir(tmp_path)
-    Path("text.txt").write_text("\n".join(text_lines(100)), "utf-8")
-
-    def command(*arguments):
-        with pytest.raises(SystemExit) as stopped:
-            entry.main([str(argument) for argument in arguments])
-        return stopped.value.code or 0, *capsys.readouterr()
-
-    return command
 
 
 def test_the_script_prints_json_and_nothing_but_progress_besides(llama, tmp_path):

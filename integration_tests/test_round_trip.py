@@ -1,5 +1,6 @@
 """Quantize, save and load again, with the plugin and without."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +9,12 @@ import pytest
 import torch
 import transformers
 from packaging.version import Version
+from torchao.quantization import IntxWeightOnlyConfig, PerGroup, quantize_
+from torchao.quantization.qat import QATConfig
 from transformers import AutoModelForCausalLM, pipeline
 
 from conftest import quantized, token_rows
+from hf_gptq_qat import convert
 from hf_gptq_qat.model.layers import packed_layers
 
 IDS = token_rows(2, 20, seed=5)
@@ -26,6 +30,10 @@ CASES = {
     "tensor, symmetric": ("llama", {}, {"group_size": "tensor", "symmetric": True, "bits": 8}),
     "mixed groups": ("llama", {"hidden_size": 72, "intermediate_size": 200}, {}),
     "some layers": ("llama", {}, {"blocks": [1], "ignore": ["k_proj"]}),
+    "qat": ("llama", BF16, {"method": "qat", "qat_steps": 2}),
+    "w4a8": ("qwen2", {}, {"method": "qat", "qat_steps": 2, "activation_bits": 8}),
+    "w8a8": ("llama", BF16, {"method": "rtn", "bits": 8, "group_size": "tensor", "activation_bits": 8}),
+    "torchao": ("llama", BF16, {}),
     "qwen2": ("qwen2", BF16, {}),
     "gpt_neox": ("gpt_neox", {}, {}),
     "gpt2": ("gpt2", {}, {}),
@@ -36,11 +44,18 @@ CASES = {
 }
 
 
+def through_torchao(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    quantize_(model, QATConfig(IntxWeightOnlyConfig(torch.int4, PerGroup(32)), step="prepare"))
+    return convert(model)
+
+
 @pytest.fixture(scope="module")
 def checkpoints(saved_model, tmp_path_factory):
     made = {}
     for case, (kind, sizes, settings) in CASES.items():
-        model, folder = quantized(saved_model(kind, **sizes), **settings), tmp_path_factory.mktemp("quantized")
+        source, folder = saved_model(kind, **sizes), tmp_path_factory.mktemp("quantized")
+        model = through_torchao(source) if case == "torchao" else quantized(source, **settings)
         model.save_pretrained(folder, max_shard_size="200KB")
         made[case] = model, folder
     return made
@@ -85,7 +100,20 @@ def test_stock_transformers_loads_the_same_model(checkpoints, read_by_stock, cas
         return
     for name, layer in packed_layers(model).items():
         assert torch.equal(stock["weights"][f"{name}.weight"], layer.weight), name
-    assert_same_logits(stock["logits"], model(IDS).logits)
+    if case == "w4a8":  # a last bit can move an input to the next code, so only most logits agree that closely
+        assert (stock["logits"] - model(IDS).logits).abs().median() < 1e-5
+    else:
+        assert_same_logits(stock["logits"], model(IDS).logits)
+
+
+def test_a_checkpoint_of_release_0_1_still_loads_and_saves(tmp_path):
+    folder = Path(__file__).with_name("released") / "0.1.0"
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    model.save_pretrained(tmp_path)
+    figures = json.loads((folder / "quantization_manifest.json").read_text())["evaluation"]
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).quantization_manifest["evaluation"] == figures
+    rows = token_rows(4, seed=1)
+    assert model(rows, labels=rows).loss.item() == pytest.approx(figures["quantized_nll"], rel=1e-5)
 
 
 @pytest.mark.parametrize("case", ["llama", "gpt2"])

@@ -3,7 +3,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from conftest import quantized, text_lines, tiny_model, token_rows
-from hf_gptq_qat import evaluate, evaluation
+from hf_gptq_qat import evaluate
+from hf_gptq_qat.model import head
 
 
 @pytest.mark.parametrize(
@@ -11,7 +12,7 @@ from hf_gptq_qat import evaluate, evaluation
 )
 @torch.no_grad()
 def test_figures_are_those_of_the_models_own_loss_and_logits(saved_model, monkeypatch, kind, settings):
-    monkeypatch.setattr(evaluation, "CHUNK_LOGITS", 260 * 40)
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 260 * 40)
     folder, rows = saved_model(kind, **settings), [token_rows(1, length, seed=length)[0] for length in (2, 17, 100)]
     original, model = AutoModelForCausalLM.from_pretrained(folder), quantized(folder, eval_dataset=rows)
 

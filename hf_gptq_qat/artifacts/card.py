@@ -8,10 +8,15 @@ from hf_gptq_qat.artifacts.summary import measured_on, quality_rows, verdict
 CARD_FILE = "README.md"
 START, END = "<!-- hf_gptq_qat: start -->", "<!-- hf_gptq_qat: end -->"
 
+FINE_TUNING = {
+    "qat": " It has been fine-tuned on its grid, so it is not a copy of the base model.",
+    "adapter": " An adapter has been merged into it. Float, below, is the merged model before it was packed again.",
+}
+
 BODY = """\
 # {title}
 
-Quantized with `hf_gptq_qat`: {method}, {bits} bits, group size {group_size}, {grid}.
+Quantized with `hf_gptq_qat`: {method}, {bits} bits, group size {group_size}, {grid}{inputs}.{tuning}
 
 {quality}{verdict}
 
@@ -51,6 +56,8 @@ def _body(manifest: Manifest, base: str | None) -> str:
         bits=recipe["bits"],
         group_size=recipe["group_size"],
         grid="symmetric" if recipe["symmetric"] else "asymmetric",
+        inputs=f", with {recipe['activation_bits']}-bit activations" if recipe.get("activation_bits") else "",
+        tuning=FINE_TUNING.get(manifest.get("fine_tuning", ""), ""),
         quality=quality,
         verdict=verdict(manifest["decision"]),
         manifest_file=MANIFEST_FILE,

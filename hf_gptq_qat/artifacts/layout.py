@@ -6,19 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_gptq_qat.core.fake_quant import INPUT_BITS
 from hf_gptq_qat.core.grid import Grid, QuantizedWeight
 from hf_gptq_qat.core.packing import PackedWeight, pack, unpack
 from hf_gptq_qat.core.recipe import Recipe
-from hf_gptq_qat.model.layers import linear_layers, packed_layers
-from hf_gptq_qat.nn.linear import PackedLinear
+from hf_gptq_qat.model.layers import float_layers, packed_layers
+from hf_gptq_qat.nn.linear import PackedLayer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MARKER = "hf_gptq_qat"
 
 # Stock transformers reads Conv1D layers only with `dequantize`, and only from 5.23 on, which then never looks
 # at the targets. Earlier releases would give random weights and no error; this pattern, which is not a valid
 # one, stops them with its own text.
 CONV1D_TARGETS = ["Conv1D", "re:(?P<to load this model, import hf_gptq_qat or use transformers 5.23 or later>)"]
+
+INPUT_ARGUMENTS = {"num_bits": INPUT_BITS, "type": "int", "symmetric": True, "dynamic": False, "strategy": "tensor"}
+
+
+def format_version(recipe: Recipe) -> int:
+    """The lowest that describes the checkpoint. A reader of version 1 would ignore input scales."""
+    return 2 if recipe.activation_bits else 1
 
 
 def stock_config(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
@@ -33,8 +41,10 @@ def stock_config(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
     # The commonest size is given by class, and any other by name.
     sizes = sorted(by_size, key=lambda size: -len(by_size[size])) if grouped else [max(by_size)]
     targets = [CONV1D_TARGETS if transposed else ["Linear"], *(by_size[size] for size in sizes[1:])]
+    # Left to guess the format of 8-bit weights with 8-bit inputs, the stock loader would not expect them packed.
+    inputs = {"input_activations": INPUT_ARGUMENTS, "format": "pack-quantized"} if recipe.activation_bits else {}
     groups = {
-        f"group_{index}": {"targets": names, "weights": _weight_arguments(recipe, size, transposed)}
+        f"group_{index}": {"targets": names, "weights": _weight_arguments(recipe, size, transposed), **inputs}
         for index, (size, names) in enumerate(zip(sizes, targets, strict=True))
     }
     return {
@@ -42,10 +52,10 @@ def stock_config(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
         "format": "pack-quantized",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": [name for name, _ in linear_layers(model)],
+        "ignore": list(float_layers(model)),
         **({"dequantize": True} if transposed else {}),
         MARKER: {
-            "format_version": FORMAT_VERSION,
+            "format_version": format_version(recipe),
             "recipe": recipe.settings(),
             "group_sizes": {name: layer.group_size for name, layer in layers.items()},
         },
@@ -65,15 +75,15 @@ def _weight_arguments(recipe: Recipe, group_size: int, transposed: bool) -> dict
     return {"num_bits": recipe.bits, "type": "int", "symmetric": recipe.symmetric, "dynamic": False, **strategy}
 
 
-def stored_as_is(layer: PackedLinear, recipe: Recipe) -> bool:
+def stored_as_is(layer: PackedLayer, recipe: Recipe) -> bool:
     """Whether the layer's tensors go to disk as they are in memory."""
     return not layer.transposed and recipe.group_size != "tensor"
 
 
-def to_stored(layer: PackedLinear, recipe: Recipe) -> dict[str, Tensor]:
+def to_stored(layer: PackedLayer, recipe: Recipe) -> dict[str, Tensor]:
     """The tensors that stand for the layer's weight on disk."""
     if stored_as_is(layer, recipe):
-        return {name: tensor for name, tensor in layer.state_dict().items() if name != "bias"}
+        return {name: tensor for name, tensor in layer.state_dict().items() if name.startswith("weight")}
     weight = layer.packed.unpack()
     codes, scale, zero = weight.codes, weight.grid.scale, weight.grid.zero
     if layer.transposed:
@@ -90,7 +100,7 @@ def to_stored(layer: PackedLinear, recipe: Recipe) -> dict[str, Tensor]:
     return tensors
 
 
-def from_stored(layer: PackedLinear, recipe: Recipe) -> PackedWeight:
+def from_stored(layer: PackedLayer, recipe: Recipe) -> PackedWeight:
     """Undo `to_stored`, for a layer that is not `stored_as_is` and has been loaded with the tensors on disk."""
     scale: Tensor = layer.weight_scale
     signed_zero = torch.zeros_like(scale) if layer.weight_zero_point is None else layer.weight_zero_point

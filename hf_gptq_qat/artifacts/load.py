@@ -29,6 +29,9 @@ def place_empty_layers(
         for part, tensor in to_stored(layer, recipe).items():
             _check(f"{saved_name}.{part}", tensor, headers)
             layer.register_parameter(part, nn.Parameter(tensor, requires_grad=False))
+        if recipe.activation_bits:
+            layer.round_inputs(scale := weight.new_empty(1))
+            _check(f"{saved_name}.input_scale", scale, headers)
         # Some models initialize a layer's weight from its parent, and ours has none to set.
         parent = model.get_submodule(name.rpartition(".")[0])
         if not parent._parameters and not parent._buffers:
@@ -42,8 +45,10 @@ def settle_layers(model: PreTrainedModel, recipe: Recipe) -> None:
             if layer.weight_packed.is_meta:
                 raise ValueError("a checkpoint with Conv1D layers or one scale a layer cannot be offloaded")
             layer.hold(from_stored(layer, recipe))
+        layer.edited = None  # a model's own initialization may have written to it
         # transformers makes every float tensor that it loads trainable, and no kernel trains scales.
         layer.weight_scale.requires_grad_(False)
+        layer.round_inputs(layer.input_scale)
 
 
 def _other_name(name: str, prefix: str) -> str:

@@ -12,51 +12,82 @@ from safetensors import safe_open
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_gptq_qat.artifacts.layout import FORMAT_VERSION
+from hf_gptq_qat.artifacts.layout import format_version
 from hf_gptq_qat.core.recipe import Recipe
-from hf_gptq_qat.data.rows import describe
 from hf_gptq_qat.evaluation import decide
+from hf_gptq_qat.model.layers import packed_layers
 from hf_gptq_qat.pipeline import Outcome
 from hf_gptq_qat.version import __version__
 
 MANIFEST_FILE = "quantization_manifest.json"
 METADATA_KEY = "quantization_manifest"
-UNEVALUATED = {"passed": False, "verdict": "not evaluated", "reason": "the weights changed after they were evaluated"}
+UNEVALUATED = {"passed": False, "verdict": "not evaluated", "reason": "these weights have not been evaluated"}
 
 Manifest = dict[str, Any]
 
 
 def build_manifest(
-    model: PreTrainedModel, base_model: dict[str, str | None], float_bytes: int, recipe: Recipe, outcome: Outcome
+    model: PreTrainedModel, base_model: dict[str, str | None], recipe: Recipe, outcome: Outcome, seconds: float
 ) -> Manifest:
-    splits = outcome.splits
+    figures = outcome.evaluation
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": format_version(recipe),
         "base_model": base_model,
         "recipe": recipe.settings(),
-        "data": {
-            "calibration": {"source": splits.calibration_source, **describe(splits.calibration)},
-            "test": {"source": splits.test_source, **describe(splits.test)},
-        },
-        "size": {"float_bytes": float_bytes, "quantized_bytes": weight_bytes(model)},
-        "evaluation": {**outcome.evaluation, "weights_sha256": fingerprint(model)},
-        "decision": decide(outcome.evaluation, recipe.max_nll_ratio),
-        "environment": {
-            "python": platform.python_version(),
-            "hf_gptq_qat": __version__,
-            **{package: version(package) for package in ("torch", "transformers")},
-            "device": torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else model.device.type,
-            "threads": torch.get_num_threads(),
-            "dtype": str(model.dtype).removeprefix("torch."),
-            "seconds": round(outcome.seconds, 1),
-        },
+        "data": outcome.data,
+        "size": {"float_bytes": float_bytes(model), "quantized_bytes": weight_bytes(model)},
+        "evaluation": figures and {**figures, "weights_sha256": fingerprint(model)},
+        "decision": decide(figures, recipe.max_nll_ratio) if figures else dict(UNEVALUATED),
+        **({"qat": _qat_section(model, recipe, outcome)} if outcome.training or recipe.activation_bits else {}),
+        "environment": environment(model.device) | {"dtype": _name(model.dtype), "seconds": round(seconds, 1)},
         "left_in_float": outcome.left_in_float,
         "layers": outcome.layers,
     }
 
 
+def _qat_section(model: PreTrainedModel, recipe: Recipe, outcome: Outcome) -> dict[str, Any]:
+    observed = bool(recipe.activation_bits)
+    granularity = {-1: "row", "tensor": "tensor"}.get(recipe.group_size, "group")
+    return (outcome.training or {"steps": 0}) | {
+        "observer": {"momentum": recipe.observer_momentum, "frozen_after_batches": outcome.observed_batches}
+        if observed
+        else None,
+        "granularity": {"weights": granularity, "activations": "tensor" if observed else None},
+        "dtypes": {
+            "weights": f"int{recipe.bits}",
+            "scales": _name(model.dtype),
+            "activations": f"int{recipe.activation_bits}" if observed else _name(model.dtype),
+        },
+        "accumulation": "float32",
+        "runtimes": ["transformers with hf_gptq_qat", "transformers with compressed-tensors"],
+    }
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    return {
+        "python": platform.python_version(),
+        "hf_gptq_qat": __version__,
+        **{package: version(package) for package in ("torch", "transformers")},
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "threads": torch.get_num_threads(),
+    }
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def weight_bytes(model: nn.Module) -> int:
     return sum(parameter.nbytes for parameter in model.parameters())
+
+
+def float_bytes(model: nn.Module) -> int:
+    """What the model would take with its packed layers expanded."""
+    total = weight_bytes(model)
+    for layer in packed_layers(model).values():
+        total -= sum(parameter.nbytes for name, parameter in layer.named_parameters() if name != "bias")
+        total += layer.out_features * layer.in_features * layer.weight_scale.itemsize
+    return total
 
 
 def fingerprint(model: nn.Module) -> str:
@@ -82,7 +113,7 @@ def read_embedded(shard: Path, recipe: Recipe) -> Manifest:
     if embedded is not None:
         return json.loads(embedded)
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": format_version(recipe),
         "base_model": {"id": None, "commit": None},
         "recipe": recipe.settings(),
         "evaluation": None,

@@ -8,8 +8,9 @@ from typing import Any
 
 from hf_gptq_qat.artifacts.card import CARD_FILE, render_card
 from hf_gptq_qat.artifacts.folder import check_destination, staged
-from hf_gptq_qat.artifacts.manifest import still_true, write_manifest
+from hf_gptq_qat.artifacts.manifest import MANIFEST_FILE, still_true, write_manifest
 from hf_gptq_qat.data.origin import load_tokenizer
+from hf_gptq_qat.model.layers import edited_layers, has_adapters
 
 SHARD_SIZE = "5GB"
 
@@ -20,6 +21,12 @@ def save_checkpoint(
     """Takes the options of `PreTrainedModel.save_pretrained`, except `push_to_hub`."""
     if options.get("push_to_hub"):
         raise ValueError("push_to_hub=True is not supported yet: save the model, then upload its folder")
+    if getattr(model, "_hf_peft_config_loaded", False):  # transformers then saves the adapter alone
+        return type(model).save_pretrained(model, save_directory, is_main_process=is_main_process, **options)
+    if has_adapters(model):
+        raise ValueError("this model's layers are wrapped in adapters: save the PEFT model, or call convert on it")
+    if edited_layers(model):
+        raise ValueError("weights have been merged into packed layers: call hf_gptq_qat.convert(model) to pack them")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("an offloaded model cannot be saved: load it without offloading")
     if not model.should_save_on_this_rank(is_main_process):
@@ -50,3 +57,11 @@ def save_checkpoint(
         write_manifest(manifest, new)
         card = folder / CARD_FILE
         (new / CARD_FILE).write_text(render_card(manifest, card.read_text("utf-8") if card.exists() else None), "utf-8")
+
+
+def save_in_training(model: Any, save_directory: str | os.PathLike[str], *args: Any, **options: Any) -> None:
+    """The stock `save_pretrained`, for a model between `prepare_qat` and `convert`, which `Trainer` resumes from."""
+    if (Path(save_directory) / MANIFEST_FILE).exists():
+        raise FileExistsError(f"{save_directory} holds a quantized model: call convert first, or choose another folder")
+    # `Trainer` looks for the names that tensors have in memory.
+    type(model).save_pretrained(model, save_directory, *args, **{"save_original_format": False, **options})

@@ -7,28 +7,38 @@ from pathlib import Path
 from typing import Any
 
 import click
-import torch
 from click.core import ParameterSource
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_gptq_qat import evaluation
 from hf_gptq_qat.artifacts.folder import check_destination
 from hf_gptq_qat.artifacts.manifest import MANIFEST_FILE, weight_bytes
 from hf_gptq_qat.cli import output
-from hf_gptq_qat.cli.options import SOURCE, comma_separated, data_options, group_size, model_options, recipe_options
+from hf_gptq_qat.cli.models import load, load_base_model, require_float
+from hf_gptq_qat.cli.options import (
+    GATE_FAILED,
+    SOURCE,
+    comma_separated,
+    data_options,
+    group_size,
+    model_options,
+    recipe_options,
+)
+from hf_gptq_qat.cli.study import study
+from hf_gptq_qat.core.recipe import QAT_FIELDS
 from hf_gptq_qat.data.origin import load_tokenizer
 from hf_gptq_qat.hf.config import GptqQatConfig
 from hf_gptq_qat.reports import compare as comparing
 from hf_gptq_qat.reports.plots import plot_comparison
 from hf_gptq_qat.version import __version__
 
-GATE_FAILED = 3
-
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
 @click.version_option(__version__)
 def commands() -> None:
     """Quantize language models to INT4, and measure what it costs."""
+
+
+commands.add_command(study)
 
 
 @commands.command()
@@ -46,8 +56,8 @@ def quantize(
     """
     config = GptqQatConfig(**settings)
     check_destination(out)
-    _require_float(model, revision)
-    _load(model, revision, dtype, device, config).save_pretrained(out)
+    require_float(model, revision)
+    load(model, revision, dtype, device, config).save_pretrained(out)
     manifest = json.loads((out / MANIFEST_FILE).read_bytes())
     if as_json:
         output.print_json(manifest)
@@ -79,8 +89,8 @@ def evaluate(
     If the quality gate fails, the exit status is 3.
     """
     GptqQatConfig(max_nll_ratio=max_nll_ratio, **limits)  # to refuse bad values before loading anything
-    subject = _load(model, revision, dtype, device)
-    original = _load(reference, "main", subject.dtype, device) if reference else _load_base_model(subject, device)
+    subject = load(model, revision, dtype, device)
+    original = load(reference, "main", subject.dtype, device) if reference else load_base_model(subject, device)
     gate_source = click.get_current_context().get_parameter_source("max_nll_ratio")
     if original is None and gate_source is not ParameterSource.DEFAULT:
         raise ValueError("--max-nll-ratio needs the float model: pass it as --reference")
@@ -103,7 +113,7 @@ def evaluate(
 )
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), default="compare.png", show_default=True)
 @data_options
-@recipe_options(without=("method", "group_size", "max_nll_ratio"))
+@recipe_options(without=("method", "group_size", "max_nll_ratio", *QAT_FIELDS))
 @model_options
 def compare(
     model: str,
@@ -118,43 +128,12 @@ def compare(
     """Set MODEL in float beside RTN and GPTQ at several group sizes, in a table and a plot."""
     if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(plot.parent, os.W_OK):
         raise ValueError(f"--plot must be a .png, .svg or .pdf file in a folder that can be written, not {plot}")
-    _require_float(model, revision)
+    require_float(model, revision)
     config = GptqQatConfig(**settings, tokenizer=load_tokenizer(model, revision=revision))
-    comparison = comparing.compare(partial(_load, model, revision, dtype, device), config, group_sizes)
+    comparison = comparing.compare(partial(load, model, revision, dtype, device), config, group_sizes)
     (output.print_json if as_json else output.print_comparison)(comparison)
     plot_comparison(comparison, Path(model).name, plot)
     click.echo(f"Plot saved as {plot}", err=as_json)
-
-
-def _load(name: str, revision: str, dtype: Any, device: str | None, config: GptqQatConfig | None = None) -> Any:
-    _config_of(name, revision)  # for its clearer errors
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if device.startswith("cuda") and not torch.cuda.is_available():
-        raise ValueError(f"--device {device} was asked for, but torch finds no CUDA device")
-    options: dict[str, Any] = {} if config is None else {"quantization_config": config}
-    return AutoModelForCausalLM.from_pretrained(
-        name, revision=revision, dtype=dtype, device_map=device, trust_remote_code=False, **options
-    )
-
-
-def _load_base_model(model: Any, device: str | None) -> Any:
-    """The Hub model, at the very commit, that `model` was quantized from; None if it came from elsewhere."""
-    base = getattr(model, "quantization_manifest", {}).get("base_model")
-    return _load(base["id"], base["commit"], model.dtype, device) if base and base["commit"] else None
-
-
-def _config_of(name: str, revision: str) -> Any:
-    if name.startswith((".", "/", "~")) and not os.path.isdir(name):
-        raise FileNotFoundError(f"no such model folder: {name}")
-    try:
-        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
-    except OSError as error:
-        raise OSError(f"{name} could not be opened as a model folder or a Hub model: {error}") from error
-
-
-def _require_float(name: str, revision: str) -> None:
-    if hasattr(_config_of(name, revision), "quantization_config"):
-        raise ValueError(f"{name} is already quantized; start from its float original")
 
 
 def _status(decision: dict[str, Any] | None) -> int:

@@ -8,6 +8,8 @@ import click
 
 from hf_gptq_qat.core.recipe import METHODS, Recipe
 
+GATE_FAILED = 3  # the exit status
+
 Decorator = Callable[[Any], Any]
 
 
@@ -28,6 +30,9 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "group_size": {"type": group_size, "default": str(Recipe.group_size), "metavar": "SIZE"},
     "blocks": {"type": comma_separated(int), "metavar": "I,J,..."},
     "ignore": {"multiple": True, "metavar": "PATTERN"},
+    "qat_steps": {"type": comma_separated(int), "default": str(Recipe.qat_steps), "metavar": "N,N,..."},
+    "learning_rate": {"type": float},
+    **{name: {"type": int} for name in ("extra_samples", "activation_bits", "observer_batches")},
 }
 
 
@@ -40,18 +45,22 @@ def together(*decorators: Decorator) -> Decorator:
     return decorate
 
 
-def recipe_options(*, only: tuple[str, ...] = (), without: tuple[str, ...] = ()) -> Decorator:
+def recipe_options(
+    *, only: tuple[str, ...] = (), without: tuple[str, ...] = (), defaults: dict[str, Any] | None = None
+) -> Decorator:
     options = []
     for setting in fields(Recipe):
         if setting.name not in without and (not only or setting.name in only):
             flag = setting.name.replace("_", "-")
             declaration = f"--{flag}/--no-{flag}" if setting.type is bool else f"--{flag}"
             details = {"default": setting.default, "show_default": True, **setting.metadata}
-            options.append(click.option(declaration, **details | SPECIAL.get(setting.name, {})))
+            details |= SPECIAL.get(setting.name, {})
+            details["default"] = (defaults or {}).get(setting.name, details["default"])
+            options.append(click.option(declaration, **details))
     return together(*options)
 
 
-SOURCE = "a text or JSONL file, or a Hub dataset as ID[:CONFIG[:SPLIT]]"
+SOURCE = "a text or JSONL file, or a Hub dataset as ID[@REVISION][:CONFIG[:SPLIT]]"
 
 data_options = together(
     click.option(

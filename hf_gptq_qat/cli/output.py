@@ -1,6 +1,7 @@
 """Results on stdout, as tables or JSON."""
 
 import json
+import math
 from collections import Counter
 from typing import Any
 
@@ -21,7 +22,7 @@ def print_table(rows: list[list[str]]) -> None:
     table = Table(*rows[0], box=box.SIMPLE_HEAD)
     for row in rows[1:]:
         table.add_row(*row)
-    Console(markup=False, highlight=False).print(table)
+    Console(markup=False, highlight=False, width=120).print(table)
 
 
 def print_evaluation(
@@ -37,6 +38,12 @@ def print_run(manifest: dict[str, Any]) -> None:
     calibration, layers = manifest["data"]["calibration"], manifest["layers"]
     used = f", calibrated on {calibration['tokens']:,} tokens ({calibration['source']})" if calibration["rows"] else ""
     click.echo(f"Quantized {len(layers)} layers in {manifest['environment']['seconds']:.0f} s{used}.")
+    if "extra" in manifest["data"]:
+        click.echo(f"  {manifest['data']['extra']['tokens']:,} self-sampled tokens were added")
+    for candidate in manifest.get("qat", {}).get("candidates", ()):
+        figures, chosen = candidate["validation"], candidate["steps"] == manifest["qat"]["steps"]
+        result = f"validation KL {figures['kl']:.4f}" if figures else "diverged"
+        click.echo(f"  {candidate['steps']} training steps: {result}{' (chosen)' if chosen else ''}")
     for fallback, count in Counter(note for layer in layers.values() for note in layer["fallbacks"]).items():
         click.echo(f"  {count} with a fallback: {fallback}")
     for reason, count in Counter(manifest["left_in_float"].values()).items():
@@ -61,3 +68,48 @@ def print_comparison(comparison: dict[str, Any]) -> None:
     if any(row["layers_in_smaller_groups"] for row in results):
         click.echo("* Layers whose width this size does not divide have smaller groups.")
     click.echo(measured_on(comparison))
+
+
+def print_study(result: dict[str, Any]) -> None:
+    if result["status"] != "finished":
+        click.echo(f"The study stopped at stage {result['stage']!r}: {result.get('error', 'killed, or still running')}")
+        return
+    plan, baselines, selected = result["plan"], result["baselines"], result["selected"]
+    names = {"rtn": "RTN (torchao)", "gptq": "GPTQ", "start": "QAT's start"}
+    blocks = "all blocks" if plan["blocks"] == "all" else f"block {', '.join(map(str, result['blocks']))}"
+    click.echo(f"{plan['model']}, {blocks}: training from {plan['start'].upper()} with the {plan['loss']} loss.")
+
+    click.echo("\nValidation")
+    header = ["", "NLL", "KL", "Loss, first to last", "Seconds", "A step", "Peak GB", "Saturated"]
+    untrained = [[names[name], *_scores(one), "", f"{one['seconds']:.1f}"] for name, one in baselines.items()]
+    print_table([header, *untrained, *(_trained_row(one) for one in result["candidates"] if one["steps"])])
+
+    click.echo("Test, and how much of each gap from float the selected model recovers")
+    rows = [["", "NLL", "KL", "Recovery, NLL", "Recovery, KL"], ["Float", f"{result['float']['test_nll']:.4f}"]]
+    for name, one in baselines.items():
+        rows.append(
+            [names[name], *_scores(one, "test"), *(f"{share:.1%}" for share in selected["recovery"][name].values())]
+        )
+    print_table([*rows, [f"Selected: {selected['steps']} steps", *_scores(selected, "test")]])
+    if plan["loss"] == "next-token":
+        click.echo("A trained model's KL and gaps are measured from a float model that was trained for the same steps.")
+    credit = ", ".join(f"{step} {share:.1%}" for step, share in result["credit"].items())
+    click.echo(f"Shares of RTN's test KL removed: {credit}.")
+    click.echo(verdict(result["decision"]))
+
+
+def _scores(entry: dict[str, Any], split: str = "validation") -> list[str]:
+    return [f"{entry[split]['nll']:.4f}", f"{entry[split]['kl']:.5f}"] if entry[split] else ["diverged", ""]
+
+
+def _trained_row(candidate: dict[str, Any]) -> list[str]:
+    losses = (math.nan if loss is None else loss for loss in (candidate["first_loss"], candidate["last_loss"]))
+    return [
+        f"{candidate['steps']} steps",
+        *_scores(candidate),
+        " to ".join(f"{loss:.3g}" for loss in losses),
+        f"{candidate['seconds']:.1f}",
+        f"{candidate['median_step_seconds']:.2f}",
+        f"{candidate['peak_bytes'] / 1e9:.2f}",
+        f"{candidate['saturation']:.2%}",
+    ]

@@ -34,8 +34,12 @@ class Grid:
 
     def encode(self, weight: Tensor) -> Tensor:
         """The nearest codes, as float32."""
+        return self.unclamped(weight).clamp_(0, self.top)
+
+    def unclamped(self, weight: Tensor) -> Tensor:
+        """What the nearest codes would be if the grid had no ends."""
         steps = self._grouped(weight).float() / self.scale.float()[..., None]
-        return steps.round_().add_(self.zero.float()[..., None]).clamp_(0, self.top).flatten(1)
+        return steps.round_().add_(self.zero.float()[..., None]).flatten(1)
 
     def decode(self, codes: Tensor) -> Tensor:
         """The values of `codes`, as float32."""

@@ -1,13 +1,16 @@
 """What a set of layers learns from calibration, and the factorization that the solver works from."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 STRIP = 256
+BAND = 4096  # outputs whose products with each other are kept, at most; it bounds the memory
 
 
 @contextmanager
@@ -64,6 +67,21 @@ class Moments:
         return self._output_drift + self.weight.float() @ self._input_drift
 
 
+class OutputMoments:
+    """Sums over tokens of `g g'`, for gradients `g` at a layer's output, in square bands down the diagonal."""
+
+    def __init__(self, outputs: int, device: torch.device) -> None:
+        widths = map(len, torch.empty(outputs).chunk(math.ceil(outputs / BAND)))
+        self.bands = [torch.zeros((width, width), dtype=torch.float32, device=device) for width in widths]
+
+    def add(self, gradients: Tensor) -> None:
+        # A few tokens would outweigh all the rest, so none counts for more than the median one.
+        norms = gradients.norm(dim=1, keepdim=True, dtype=torch.float32)
+        clipped = gradients * (norms.median() / norms).clamp(max=1).nan_to_num(0).to(gradients.dtype)
+        for band, part in zip(self.bands, clipped.chunk(len(self.bands), dim=1), strict=True):
+            band += _summed(part, part)
+
+
 def _summed(left: Tensor, right: Tensor) -> Tensor:
     if right.dtype == torch.float16:  # a sum over tokens would overflow it
         return left.float().T @ right.float()
@@ -79,6 +97,22 @@ class Curvature:
     factor: Tensor
     """Upper triangular: the inverse of the Cholesky factor in the GPTQ paper, found without an inversion."""
     damp: float
+
+    @cached_property
+    def feedback(self) -> Tensor:
+        """The share of each column's error that GPTQ passes to each later one."""
+        return self.factor / self.factor.diagonal()
+
+    @cached_property
+    def coupling(self) -> Tensor:
+        """The same for coordinate descent, in which no other column is free to respond."""
+        return self.hessian / self.hessian.diagonal()
+
+    @cached_property
+    def unordered(self) -> Tensor:
+        """The Hessian in the weight's order."""
+        back = self.order.argsort()
+        return self.hessian[back][:, back]
 
     def importance(self) -> Tensor:
         """What a unit of error costs in each column once later ones have made up for it, in the weight's order."""

@@ -4,6 +4,7 @@ GPTQ and coordinate descent are the same sweep: round a column, and pass what th
 columns after it. Matrices are transposed here, so that a column of the weight is contiguous.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -36,7 +37,7 @@ def solve(
     rounder: ColumnRounder = round_columns,
 ) -> QuantizedWeight:
     """One sweep of GPTQ, then `sweeps` of coordinate descent."""
-    order, hessian, factor = curvature.order, curvature.hessian, curvature.factor
+    order = curvature.order
     groups = order // (weight.shape[1] // grid.scale.shape[1])
     each = Grid(grid.scale.T.float().contiguous()[groups], grid.zero.T.contiguous()[groups], grid.bits)
     target = weight.T.float().contiguous()[order]
@@ -50,18 +51,42 @@ def solve(
             values[rest].addmm_(coupling[block, rest].T, anchors[block] - local.decode(codes[block]))
         return codes
 
-    codes = sweep(target.clone(), target, factor / factor.diagonal())
-    coupling = hessian / hessian.diagonal()
+    codes = sweep(target.clone(), target, curvature.feedback)
+    coupling = curvature.coupling
     for _ in range(sweeps):
         current = each.decode(codes)
         codes = sweep(current.addmm(coupling.T, target - current), current, coupling)
     return QuantizedWeight(codes.to(torch.uint8)[order.argsort()].T.contiguous(), grid)
 
 
+def solve_by_rows(
+    weight: Tensor, output_hessian: Tensor, solve_rows: Callable[[Tensor], QuantizedWeight], parts: int
+) -> QuantizedWeight:
+    """GPTQ down the rows as well: solve them a part at a time, each making up for the errors of those before.
+
+    This minimizes `trace(G (W - Q) H (W - Q)')`, for the `H` of `solve_rows` and `output_hessian` as `G`.
+    """
+    order = (output_hessian.diagonal() * weight.square().mean(1)).argsort(descending=True, stable=True)
+    factor = torch.linalg.cholesky(output_hessian[order][:, order].flip(0, 1)).flip(0, 1)
+    target, size = weight[order], math.ceil(len(weight) / parts)
+    errors, solved = torch.empty_like(target), []
+    for start in range(0, len(target), size):
+        rows = slice(start, start + size)
+        owed = torch.linalg.solve_triangular(factor[rows, rows].T, factor[:start, rows].T @ errors[:start], upper=False)
+        solved.append(solve_rows(target[rows] + owed))
+        errors[rows] = target[rows] - solved[-1].grid.decode(solved[-1].codes)
+    return stack_rows(solved, order.argsort())
+
+
+def stack_rows(parts: list[QuantizedWeight], order: Tensor | slice = slice(None)) -> QuantizedWeight:
+    columns = zip(*((part.codes, part.grid.scale, part.grid.zero) for part in parts), strict=True)
+    codes, scale, zero = (torch.cat(tensors)[order] for tensors in columns)
+    return QuantizedWeight(codes, Grid(scale, zero, parts[0].grid.bits))
+
+
 def refit_scales(weight: Tensor, quantized: QuantizedWeight, curvature: Curvature) -> QuantizedWeight:
     """With the codes fixed, move each group's scale in turn to its least-squares value."""
-    grid, back = quantized.grid, curvature.order.argsort()
-    hessian = curvature.hessian[back][:, back]
+    grid, hessian = quantized.grid, curvature.unordered
     steps = Grid(torch.ones_like(grid.scale), grid.zero, grid.bits).decode(quantized.codes)
     pull = (weight - grid.decode(quantized.codes)) @ hessian
     scale = grid.scale.clone()

@@ -1,10 +1,11 @@
 """Find out where a model came from, and load the tokenizer that lies with it."""
 
+import os
 import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 SNAPSHOT = re.compile(r"(?P<cache>.*)/models--(?P<id>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})/?(?P<subfolder>.*)")
 
@@ -14,18 +15,25 @@ class Origin:
     """The folder that held the weights. A quantizer is told nothing else about them."""
 
     folder: Path
+    """Absolute, or else a Hub id whose commit is not known."""
+
+    @classmethod
+    def of(cls, name: str) -> Self:
+        """From the `name_or_path` of a model that was loaded without us, which is empty if it was never loaded."""
+        return cls(Path(name).absolute() if os.path.isdir(name) else Path(name))
 
     def identity(self) -> dict[str, str | None]:
         """The Hub id and commit; for a local model, the folder's name and no more of its path."""
         if snapshot := SNAPSHOT.fullmatch(self.folder.as_posix()):
             return {"id": snapshot["id"].replace("--", "/"), "commit": snapshot["commit"]}
-        return {"id": self.folder.name, "commit": None}
+        name = self.folder.name if self.folder.is_absolute() or not self.folder.name else self.folder.as_posix()
+        return {"id": name or None, "commit": None}
 
     def tokenizer(self) -> Any:
         if snapshot := SNAPSHOT.fullmatch(self.folder.as_posix()):
             where = {"revision": snapshot["commit"], "cache_dir": snapshot["cache"], "subfolder": snapshot["subfolder"]}
             return load_tokenizer(str(self.identity()["id"]), **where)
-        return load_tokenizer(str(self.folder))
+        return load_tokenizer(str(self.folder)) if self.folder.name else None
 
 
 def load_tokenizer(name: str, **where: Any) -> Any:

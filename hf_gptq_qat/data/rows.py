@@ -1,6 +1,7 @@
 """Turn documents into rows of token ids, and rows into batches. No row is ever padded."""
 
 import hashlib
+import random
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
@@ -10,6 +11,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_gptq_qat.data.sources import Chat, Document
+
+STEP_TOKENS = 1024
 
 
 def row_length(model: PreTrainedModel, max_length: int) -> int:
@@ -80,11 +83,18 @@ def chat_opening(tokenizer: Any) -> list[int]:
     return _encode(tokenizer, before) if found else []
 
 
-def batches(rows: list[Tensor], device: torch.device) -> list[Tensor]:
+def batches(rows: list[Tensor], device: torch.device, tokens: int | None = None) -> list[Tensor]:
     """Rows of equal length, stacked. On a CPU a batch's activations should stay in cache."""
-    tokens = 1024 if device.type == "cpu" else 16384
+    tokens = tokens or (1024 if device.type == "cpu" else 16384)
     stacks = (torch.stack(list(alike)) for _, alike in groupby(sorted(rows, key=len), key=len))
     return [batch.to(device) for stack in stacks for batch in stack.split(max(1, tokens // stack.shape[1]))]
+
+
+def shuffled_batches(rows: list[Tensor], device: torch.device, seed: int) -> list[Tensor]:
+    """Of the same size on every device, so that a step means the same everywhere."""
+    chance = random.Random(seed)
+    stacked = batches(chance.sample(rows, len(rows)), device, STEP_TOKENS)
+    return chance.sample(stacked, len(stacked))
 
 
 def describe(rows: list[Tensor]) -> dict[str, Any]:

@@ -14,7 +14,9 @@ from torch import Tensor
 Chat = list[Mapping[str, Any]]
 Document = str | Chat | Tensor
 
-HUB_DATASET = re.compile(r"(?P<id>\w[\w.-]*(/\w[\w.-]*)?)(:(?P<config>[\w.-]*)(:(?P<split>[\w.-]+))?)?")
+HUB_DATASET = re.compile(
+    r"(?P<id>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[\w./-]+))?(:(?P<config>[\w.-]*)(:(?P<split>[\w.-]+))?)?"
+)
 JSON_LINES = (".jsonl", ".ndjson")
 UNREAD_FORMATS = (".json", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zip", ".zst", ".xlsx", ".pdf")
 
@@ -54,19 +56,25 @@ def _records(source: Any, split: str) -> Iterable[Any]:
     return source
 
 
+def hub_dataset(name: str) -> re.Match[str] | None:
+    """The parts of `ID[@REVISION][:CONFIG[:SPLIT]]`, unless `name` is a path or looks like a file's."""
+    like_a_file = Path(name).suffix.lower() in (".txt", ".raw", ".md", *JSON_LINES, *UNREAD_FORMATS)
+    return None if like_a_file or os.path.exists(name) else HUB_DATASET.fullmatch(name)
+
+
 def _named_records(name: str, split: str) -> Iterable[Any]:
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         raise ValueError(f"{name} is a folder; name a text or JSONL file")
     if os.path.exists(path):
         return _file_records(path)
-    match = HUB_DATASET.fullmatch(name)
-    if match is None or path.suffix.lower() in (".txt", ".raw", ".md", *JSON_LINES, *UNREAD_FORMATS):
+    if (match := hub_dataset(name)) is None:
         raise FileNotFoundError(f"no such file: {name[:200]!r} (to pass text itself, put it in a list)")
     from datasets import load_dataset
 
     try:
-        return load_dataset(match["id"], match["config"] or None, split=match["split"] or split, streaming=True)
+        where = {"split": match["split"] or split, "revision": match["revision"]}
+        return load_dataset(match["id"], match["config"] or None, **where, streaming=True)
     except Exception as error:
         raise ValueError(f"{name!r} is not a file, and could not be read as a Hub dataset: {error}") from error
 

@@ -1,21 +1,22 @@
-"""Choose calibration and test rows that share no text."""
+"""Choose calibration, validation and test rows that share no text."""
 
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any
 
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_gptq_qat.core.recipe import Recipe
-from hf_gptq_qat.data.rows import tokenize
+from hf_gptq_qat.data.rows import describe, tokenize
 from hf_gptq_qat.data.sampling import sample_rows
 from hf_gptq_qat.data.sources import Document, documents
 
 SELF_SAMPLED = "self-sampled"
+HELD_OUT = "held out from dataset"
 POOL = 4  # read this many times the rows that are needed, and choose among them
 PASSAGE = 32  # tokens in a row that two texts do not share by chance
 
@@ -26,6 +27,23 @@ class Splits:
     test: list[Tensor]
     calibration_source: str
     test_source: str
+    validation: list[Tensor] = field(default_factory=list)
+    validation_source: str = "none"
+    extra: list[Tensor] = field(default_factory=list)
+    """Self-sampled rows that are used beside the calibration rows."""
+
+    def describe(self) -> dict[str, Any]:
+        parts = {
+            "calibration": (self.calibration_source, self.calibration),
+            "extra": (SELF_SAMPLED, self.extra),
+            "validation": (self.validation_source, self.validation),
+            "test": (self.test_source, self.test),
+        }
+        return {
+            name: {"source": source, **describe(rows)}
+            for name, (source, rows) in parts.items()
+            if rows or name == "calibration"
+        }
 
 
 def make_splits(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, dataset: Any, eval_dataset: Any) -> Splits:
@@ -34,7 +52,7 @@ def make_splits(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, dataset:
     test_texts: set[str] = set()
     test: list[Tensor] = []
     pool: list[Tensor] = []
-    calibrates = recipe.method != "rtn"
+    calibrates = recipe.method != "rtn" or recipe.activation_bits
 
     if eval_dataset is not None:
         found = _noting(documents(eval_dataset, "test"), test_texts)
@@ -46,7 +64,7 @@ def make_splits(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, dataset:
 
     test_source = "eval_dataset"
     if not test and pool:
-        (pool, test), test_source = _set_aside(pool, _slice_size(recipe), chance), "held out from dataset"
+        (pool, test), test_source = _set_aside(pool, _slice_size(recipe), chance), HELD_OUT
     if not test:
         test, test_source = sample_test_rows(model, tokenizer, recipe), SELF_SAMPLED
     if not calibrates:
@@ -57,8 +75,43 @@ def make_splits(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, dataset:
     pool = _apart_from(test, pool)
     if not pool:
         raise ValueError("all of the calibration text is also test text; pass a different eval_dataset, or none")
-    kept = sorted(chance.sample(range(len(pool)), min(len(pool), recipe.num_samples)))
-    return Splits([pool[index] for index in kept], test, SELF_SAMPLED if dataset is None else "dataset", test_source)
+    source = SELF_SAMPLED if dataset is None else "dataset"
+    if recipe.method != "qat":
+        return Splits(_some(pool, recipe.num_samples, chance), test, source, test_source)
+
+    def sample(count: int, length: int, split: str) -> list[Tensor]:
+        return _apart_from(test, sample_rows(model, tokenizer, count, length, recipe.seed, split)) if count else []
+
+    wanted, validation, validation_source = max(4, recipe.num_samples // 16), list[Tensor](), HELD_OUT
+    if dataset is not None:
+        pool, validation = _set_aside(pool, wanted, chance)
+    if not validation:
+        validation, validation_source = sample(wanted, recipe.max_length, "validation"), SELF_SAMPLED
+    calibration = _some(_apart_from(validation, pool), recipe.num_samples, chance)
+    if not (calibration and validation):
+        raise ValueError("there is too little distinct text to set validation rows aside; pass a larger dataset")
+    as_many_again = 0 if dataset is None else len(calibration)
+    count = as_many_again if recipe.extra_samples is None else recipe.extra_samples
+    extra = _apart_from(validation, sample(count, max(map(len, calibration)), "extra"))
+    return Splits(calibration, test, source, test_source, validation, validation_source, extra)
+
+
+def three_splits(
+    model: PreTrainedModel, tokenizer: Any, recipe: Recipe, sources: dict[str, Any], counts: dict[str, int]
+) -> Splits:
+    """From a source each for `test`, `validation` and `train`, which give way in that order. None is self-sampled."""
+    chance, chosen = random.Random(recipe.seed), dict[str, list[Tensor]]()
+    for split in ("test", "validation", "train"):
+        if sources[split] is None:
+            pool = sample_rows(model, tokenizer, counts[split], recipe.max_length, recipe.seed, split)
+        else:
+            found = documents(sources[split], split)
+            pool = read_rows(found, model, tokenizer, recipe.max_length, POOL * counts[split], f"the {split} text")
+        chosen[split] = _some(_apart_from(list(chain(*chosen.values())), pool), counts[split], chance)
+        if not chosen[split]:
+            raise ValueError(f"all of the {split} text is also in another split; pass three different texts")
+    source = SELF_SAMPLED if sources["train"] is None else "dataset"
+    return Splits(chosen["train"], chosen["test"], source, source, chosen["validation"], source)
 
 
 def read_rows(
@@ -78,6 +131,10 @@ def _slice_size(recipe: Recipe) -> int:
     return min(recipe.eval_samples, max(4, recipe.num_samples // 8))
 
 
+def _some(rows: list[Tensor], most: int, chance: random.Random) -> list[Tensor]:
+    return [rows[index] for index in sorted(chance.sample(range(len(rows)), min(len(rows), most)))]
+
+
 def _noting(found: Iterable[Document], texts: set[str]) -> Iterator[Document]:
     for document in found:
         if isinstance(document, str):
@@ -86,7 +143,7 @@ def _noting(found: Iterable[Document], texts: set[str]) -> Iterator[Document]:
 
 
 def _set_aside(rows: list[Tensor], most: int, chance: random.Random) -> tuple[list[Tensor], list[Tensor]]:
-    """Calibration and test rows; no test rows if the source is too short or too repetitive to spare any."""
+    """The rest, and the rows set aside: none if the source is too short or too repetitive to spare any."""
     if len(rows) == 1:
         cut = len(rows[0]) - len(rows[0]) // 8
         rest, test = [rows[0][:cut]], [rows[0][cut:]]

@@ -1,1 +1,1 @@
-"""The hooks that transformers calls, and nothing else."""
+"""Where we meet transformers: the hooks that it calls, and the functions that hand a model to it and back."""

@@ -2,11 +2,12 @@
 
 import json
 import os
+import time
 import warnings
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from transformers.quantizers.auto import register_quantizer
@@ -14,17 +15,27 @@ from transformers.quantizers.base import HfQuantizer
 
 from hf_gptq_qat.artifacts.layout import stock_config, stored_state
 from hf_gptq_qat.artifacts.load import place_empty_layers, settle_layers
-from hf_gptq_qat.artifacts.manifest import METADATA_KEY, build_manifest, read_embedded, weight_bytes
+from hf_gptq_qat.artifacts.manifest import METADATA_KEY, Manifest, build_manifest, read_embedded
 from hf_gptq_qat.artifacts.save import save_checkpoint
+from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.data.origin import Origin, load_tokenizer
-from hf_gptq_qat.hf.config import QUANT_METHOD, CheckpointConfig
-from hf_gptq_qat.model.layers import unpack_layers
+from hf_gptq_qat.data.splits import make_splits
+from hf_gptq_qat.evaluation import inference
+from hf_gptq_qat.hf.config import QUANT_METHOD, CheckpointConfig, GptqQatConfig
+from hf_gptq_qat.model.checks import check_model
+from hf_gptq_qat.model.layers import packed_layers, unpack_layers
 from hf_gptq_qat.model.plan import make_plan
 from hf_gptq_qat.pipeline import quantize
 
 
 class QualityGateWarning(UserWarning):
     """The quantized model's NLL is more than `max_nll_ratio` times the float model's."""
+
+
+def warn_if_failed(manifest: Manifest) -> None:
+    decision = manifest["decision"]
+    if decision["verdict"] == "fail":
+        warnings.warn(f"the quantized model failed its quality gate: {decision['reason']}", QualityGateWarning, 3)
 
 
 @register_quantizer(QUANT_METHOD)
@@ -41,48 +52,59 @@ class GptqQatQuantizer(HfQuantizer):
             place_empty_layers(model, config, config.group_sizes, files)
         else:
             make_plan(model, replace(config))  # to fail before any weight is read; `replace` checks the fields again
+            self.use_tokenizer(config.tokenizer)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        config = self.quantization_config
         if self.pre_quantized:
-            settle_layers(model, self.quantization_config)
-            model.quantization_manifest = read_embedded(self.first_file, self.quantization_config)
-        else:
-            self._quantize(model)
-        # Made afresh for a loaded model too, whose class may name its layers otherwise than the one that was saved.
-        self.quantization_config = CheckpointConfig.from_dict(stock_config(model, self.quantization_config))
-        model.config.quantization_config = self.quantization_config
-        # No hook is told where a model is saved, so the method itself is replaced, on this instance alone.
-        model.save_pretrained = partial(save_checkpoint, model)
+            settle_layers(model, config)
+            self.adopt(model, config, read_embedded(self.first_file, config))
+            return model
+        started = time.perf_counter()
+        with inference(model):
+            check_model(model, trains=config.method == "qat")
+            splits = make_splits(model, self.tokenizer, config, config.dataset, config.eval_dataset)
+            outcome = quantize(model, make_plan(model, config), config, splits)
+        manifest = build_manifest(model, self.origin.identity(), config, outcome, time.perf_counter() - started)
+        self.adopt(model, config, manifest)
+        warn_if_failed(manifest)
         return model
 
-    def _quantize(self, model: Any) -> None:
-        if len({parameter.device for parameter in model.parameters()}) > 1 or model.device.type == "meta":
-            raise ValueError(
-                "quantizing needs the whole model on one device: pass a device_map such as 'cpu' or 'cuda:0'"
-            )
-        config, float_bytes = self.quantization_config, weight_bytes(model)
-        outcome = quantize(model, self.tokenizer, config, config.dataset, config.eval_dataset)
-        model.quantization_manifest = build_manifest(model, self.origin.identity(), float_bytes, config, outcome)
-        decision = model.quantization_manifest["decision"]
-        if not decision["passed"]:
-            warnings.warn(f"the quantized model failed its quality gate: {decision['reason']}", QualityGateWarning, 2)
+    @classmethod
+    def for_model(cls, model: Any, config: GptqQatConfig, origin: Origin | None = None) -> Self:
+        """For a model that was loaded without us."""
+        quantizer = cls(config, pre_quantized=False)
+        quantizer.origin = origin or Origin.of(model.name_or_path)
+        return quantizer
+
+    def adopt(self, model: Any, recipe: Recipe, manifest: Manifest) -> None:
+        """Make `model`, whose layers are packed, one of ours."""
+        # Made afresh for a loaded model too, whose class may name its layers otherwise than the one that was saved.
+        self.quantization_config = CheckpointConfig.from_dict(stock_config(model, recipe))
+        model.config.quantization_config = self.quantization_config
+        model.hf_quantizer, model.is_quantized, model.quantization_method = self, True, QUANT_METHOD
+        model.quantization_manifest = manifest
+        # No hook is told where a model is saved, so the method itself is replaced, on this instance alone.
+        model.save_pretrained = partial(save_checkpoint, model)
 
     @cached_property
     def tokenizer(self) -> Any:
-        given = self.quantization_config.tokenizer
-        if given is None:
-            return self.origin.tokenizer()
-        tokenizer = load_tokenizer(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
-        if tokenizer is None:
-            raise ValueError(f"no tokenizer could be loaded from {given}")
-        return tokenizer
+        return self.origin.tokenizer()
+
+    def use_tokenizer(self, given: Any) -> None:
+        """A tokenizer, its folder or its Hub id, in place of the model's own. None changes nothing."""
+        if given is not None:
+            tokenizer = load_tokenizer(os.fspath(given)) if isinstance(given, str | os.PathLike) else given
+            if tokenizer is None:
+                raise ValueError(f"no tokenizer could be loaded from {given}")
+            self.tokenizer = tokenizer
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         return stored_state(model, self.quantization_config), {METADATA_KEY: json.dumps(model.quantization_manifest)}
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # saving turns config.dtype into a string
-        unpack_layers(model, dtype)
+        unpack_layers(model, packed_layers(model), dtype)
         del model.save_pretrained, model.quantization_manifest
         return model if model.dtype == dtype else model.to(dtype)
 
@@ -91,4 +113,5 @@ class GptqQatQuantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        """Through adapters. `prepare_qat` hands back a model with no quantizer, which needs no leave to train."""
+        return True

@@ -10,12 +10,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 
-def check_weights(model: PreTrainedModel) -> None:
-    """Refuse weights that are not finite, or that the model rewrites when it runs."""
+class NotFinite(ValueError):
+    """A weight or an activation is NaN or infinite."""
+
+
+def check_model(model: PreTrainedModel, trains: bool = False) -> None:
+    """Refuse a model on several devices, and weights that are not finite or that the model rewrites when it runs."""
+    if len({parameter.device for parameter in model.parameters()}) > 1 or model.device.type == "meta":
+        raise ValueError("quantizing needs the whole model on one device: pass a device_map such as 'cpu' or 'cuda:0'")
+    if trains and torch.is_inference_mode_enabled():
+        raise ValueError("method='qat' needs gradients, so it cannot run under torch.inference_mode()")
     before = _extremes(model)
     for name, extremes in before.items():
         if not all(map(math.isfinite, extremes)):
-            raise ValueError(f"{name} holds NaN or infinite values")
+            raise NotFinite(f"{name} holds NaN or infinite values")
     model(torch.zeros((1, 2), dtype=torch.long, device=model.device), use_cache=False)
     for name, extremes in _extremes(model).items():
         if extremes != before[name]:
@@ -29,8 +37,8 @@ def _extremes(model: nn.Module) -> dict[str, list[float]]:
     return {name: list(map(float, weight.aminmax())) for name, weight in model.named_parameters() if weight.numel()}
 
 
-def overflow(where: str) -> ValueError:
-    return ValueError(f"activations are NaN or infinite {where}; a float16 model may need dtype bfloat16 or float32")
+def overflow(where: str) -> NotFinite:
+    return NotFinite(f"activations are NaN or infinite {where}; a float16 model may need dtype bfloat16 or float32")
 
 
 def blame_overflow(model: nn.Module, ids: Tensor) -> NoReturn:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -12,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_gptq_qat.core.grid import Scheme
 from hf_gptq_qat.core.recipe import Recipe
-from hf_gptq_qat.model.layers import causal_head, find_blocks, linear_layers, matrix
+from hf_gptq_qat.model.layers import causal_head, find_blocks, float_layers, matrix
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,14 @@ def make_plan(model: PreTrainedModel, recipe: Recipe) -> Plan:
     if beyond := [index for index in recipe.blocks or () if index >= len(every_block)]:
         raise ValueError(f"blocks {beyond} do not exist: this model has blocks 0 to {len(every_block) - 1}")
     blocks = [name for index, name in enumerate(every_block) if recipe.blocks is None or index in recipe.blocks]
-    layers = dict(linear_layers(model))
+    layers = float_layers(model)
     for pattern in recipe.ignore:
         if not any(_matches(name, pattern) for name in layers):
             raise ValueError(f"ignore pattern {pattern!r} matches no linear layer; one is named {next(iter(layers))}")
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     # Stock transformers reads Conv1D layers only when every quantized layer is one, with the same group size.
     kind = Conv1D if any(isinstance(layer, Conv1D) for layer in layers.values()) else nn.Linear
+    check_activations(recipe, layers.values())
 
     def objection(name: str, layer: nn.Module) -> str | None:
         if not name.startswith(tuple(f"{block}." for block in every_block)):
@@ -66,6 +68,11 @@ def make_plan(model: PreTrainedModel, recipe: Recipe) -> Plan:
         reasons = "; ".join(sorted(set(left_in_float.values()))) if not widths else "no group size divides them all"
         raise ValueError(f"no layer is left to quantize ({reasons})")
     return Plan(blocks, schemes, left_in_float)
+
+
+def check_activations(recipe: Recipe, layers: Iterable[nn.Module]) -> None:
+    if recipe.activation_bits and any(isinstance(layer, Conv1D) for layer in layers):
+        raise ValueError("activation_bits cannot be used with Conv1D layers: stock transformers would ignore it")
 
 
 def _group_size(columns: int, recipe: Recipe) -> int | None:

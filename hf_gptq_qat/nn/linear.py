@@ -3,26 +3,38 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from hf_gptq_qat import kernels
+from hf_gptq_qat.core.fake_quant import quantize_inputs
+from hf_gptq_qat.core.grid import Scheme
 from hf_gptq_qat.core.packing import PackedWeight
+from hf_gptq_qat.core.recipe import Recipe
+from hf_gptq_qat.nn.dense_copy import DenseCopy
 
 
-class PackedLinear(nn.Module):
+class PackedLayer(nn.Module):
     """Its tensors have the names that compressed-tensors gives them on disk."""
 
+    transposed = False  # whether it replaces a Conv1D, whose weight is [in, out]
+    _is_hf_initialized = True
     weight_zero_point: nn.Parameter | None
+    input_scale: nn.Parameter | None
     bias: nn.Parameter | None
+    edited: Tensor | None
+    """What was written to `weight`, as `[out, in]`. It runs in place of the packed weight until it is packed too."""
 
-    def __init__(self, weight: PackedWeight, bias: nn.Parameter | None, transposed: bool = False) -> None:
-        super().__init__()
+    def __init__(self, weight: PackedWeight, bias: nn.Parameter | None) -> None:
+        nn.Module.__init__(self)
         self.out_features, self.in_features, self.bits = len(weight.words), weight.columns, weight.bits
         self.group_size = weight.columns // weight.scale.shape[1]
-        self.transposed = transposed  # it replaces a Conv1D, whose weight is [in, out]
         self.kernels_run: set[str] = set()
         self.hold(weight)
+        self.round_inputs(None)
         self.register_parameter("bias", bias)
+        self.register_buffer("edited", None)
 
     def hold(self, weight: PackedWeight) -> None:
         # Parameters, not buffers, because only those are offloaded by accelerate.
@@ -31,29 +43,63 @@ class PackedLinear(nn.Module):
         self.register_parameter("weight_zero_point", None if weight.zero_words is None else _frozen(weight.zero_words))
         self.weight_shape = _frozen(torch.tensor([self.out_features, self.in_features], device=weight.words.device))
 
+    def round_inputs(self, scale: Tensor | None) -> None:
+        self.register_parameter("input_scale", None if scale is None else _frozen(scale))
+
+    def scheme(self, recipe: Recipe) -> Scheme:
+        return Scheme(self.bits, self.group_size, recipe.symmetric, per_tensor=recipe.group_size == "tensor")
+
     @property
     def packed(self) -> PackedWeight:
         return PackedWeight(self.weight_packed, self.weight_scale, self.weight_zero_point, self.bits, self.in_features)
 
+    def values(self) -> Tensor:
+        """The weight as float32 `[out, in]`."""
+        weight = self.packed.unpack()
+        return weight.grid.decode(weight.codes) if self.edited is None else self.edited.float()
+
     @property
     def weight(self) -> Tensor:
         """A dense copy, shaped as in the layer that this one replaced, for code that reads the weight itself."""
-        dense = self.packed.unpack().dequantize()
-        return dense.T if self.transposed else dense
+        dense = self.values().to(self.weight_scale.dtype)
+        dense = dense.T if self.transposed else dense
+        return dense if torch.compiler.is_compiling() else DenseCopy.of(dense, self._overwrite)
+
+    @weight.setter
+    def weight(self, dense: Tensor) -> None:
+        self._overwrite(dense.as_subclass(Tensor))
+
+    def _overwrite(self, dense: Tensor) -> None:
+        dense = (dense.T if self.transposed else dense).detach()
+        self.edited = None if dense.is_meta or torch.equal(dense, self.packed.unpack().dequantize()) else dense
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.input_scale is not None:
+            x = quantize_inputs(x, self.input_scale)
+        out = self._product(x) if self.edited is None else F.linear(x, self.edited.to(x.dtype))
+        return out if self.bias is None else out + self.bias.to(out.dtype)
+
+    def _product(self, x: Tensor) -> Tensor:
         weight = self.packed
         kernel = kernels.choose(x, weight)
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            out = kernel.matmul(x, weight)
-        else:
-            self.kernels_run.add(kernel.__name__)
-            out = _PackedProduct.apply(x, weight, kernel) if x.requires_grad else kernel.matmul(x, weight)
-        return out if self.bias is None else out + self.bias.to(out.dtype)
+            return kernel.matmul(x, weight)
+        self.kernels_run.add(kernel.__name__)
+        return _PackedProduct.apply(x, weight, kernel) if x.requires_grad else kernel.matmul(x, weight)
 
     def extra_repr(self) -> str:
         shape = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
         return f"{shape}, bits={self.bits}, group_size={self.group_size}"
+
+
+# Each inherits from the layer that it replaces, because PEFT chooses an adapter by class.
+class PackedLinear(PackedLayer, nn.Linear):  # type: ignore[misc]
+    pass
+
+
+class PackedConv1D(PackedLayer, Conv1D):
+    transposed = True
+    __repr__ = nn.Module.__repr__
 
 
 class _PackedProduct(torch.autograd.Function):

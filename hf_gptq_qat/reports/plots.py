@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_gptq_qat.reports.compare import group_label
+from hf_gptq_qat.reports.study import recovery
 
 COLOURS = {"rtn": "#d55e00", "gptq": "#0072b2"}
 PANELS = (
@@ -32,4 +33,34 @@ def plot_comparison(comparison: dict[str, Any], title: str, path: Path) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.suptitle(f"{title}: {comparison['tokens']:,} test tokens ({comparison['text']})", parse_math=False)
+    figure.savefig(path, dpi=120)
+
+
+def plot_study(result: dict[str, Any], path: Path) -> None:
+    """On validation text, as only the selected candidate sees the test's."""
+    from matplotlib.figure import Figure
+
+    baselines, candidates = result["baselines"], [one for one in result["candidates"] if one["validation"]]
+    seconds = [baselines["start"]["seconds"] + one.get("seconds", 0) for one in candidates]
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    titles = {"rtn": "Against round-to-nearest", "start": "Against QAT's own start"}
+    for axes, (name, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+        before = baselines[name]["validation"]
+        for measure, colour in zip(("nll", "kl"), COLOURS.values(), strict=True):
+            shares = [100 * recovery(before, one["validation"])[measure] for one in candidates]
+            axes.plot(seconds, shares, "o-", color=colour, label=f"QAT, {measure.upper()}")
+            if name == "rtn":
+                share = 100 * recovery(before, baselines["gptq"]["validation"])[measure]
+                axes.plot(baselines["gptq"]["seconds"], share, "s", color=colour, label=f"GPTQ, {measure.upper()}")
+        for one, place in zip(candidates, zip(seconds, shares, strict=True), strict=True):
+            weight = "bold" if one["steps"] == result["selected"]["steps"] else "normal"
+            axes.annotate(one["steps"], place, (0, 6), textcoords="offset points", ha="center", weight=weight)
+        axes.set(
+            title=title, xlabel="Seconds to quantize and train", ylabel="Gap from float recovered, %", ymargin=0.15
+        )
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.suptitle(
+        f"{result['plan']['model']} on validation text, by training steps (selected in bold)", parse_math=False
+    )
     figure.savefig(path, dpi=120)

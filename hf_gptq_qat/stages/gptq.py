@@ -1,23 +1,33 @@
 """GPTQ that also cancels the error made by earlier layers. docs/method.md gives the steps."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hf_gptq_qat.core.grid import QuantizedWeight, Scheme, search_grid
-from hf_gptq_qat.core.hessian import Moments, factorize
+from hf_gptq_qat.core.hessian import Curvature, Moments, OutputMoments, factorize
 from hf_gptq_qat.core.recipe import Recipe
-from hf_gptq_qat.core.solver import refit_scales, solve
+from hf_gptq_qat.core.solver import refit_scales, solve, solve_by_rows, stack_rows
 from hf_gptq_qat.kernels import column_rounder
 
 CORRECTION = 0.8  # the most of the inherited error that a layer cancels
 OWN_DAMP = 15  # each column is also damped by this many times `damp` of its own diagonal, which helps on other text
 SWEEPS = 2
+OUTPUT_DAMP = 0.3  # of each output's own diagonal
+ROW_PARTS = 16
 
 
 def gptq(
-    weights: dict[str, Tensor], moments: Moments, scheme: Scheme, recipe: Recipe, writes_stream: bool
+    weights: dict[str, Tensor],
+    moments: Moments,
+    scheme: Scheme,
+    recipe: Recipe,
+    writes_stream: bool,
+    sensitivity: dict[str, OutputMoments],
 ) -> Iterator[tuple[str, QuantizedWeight, dict[str, Any]]]:
     """Solve layers that share an input, and report on each. Yields nothing if that input was all zeros."""
     hessian = moments.hessian()
@@ -29,14 +39,36 @@ def gptq(
     corrections = curvature.divide(share * moments.drift()).split([len(weight) for weight in weights.values()])
     for (name, weight), correction in zip(weights.items(), corrections, strict=True):
         target = weight.float() + correction
-        grid = search_grid(target, scheme, weight.dtype, curvature.importance())
-        rounder = column_rounder(weight.device)
-        quantized = solve(target, grid, curvature, block_size=recipe.block_size, sweeps=SWEEPS, rounder=rounder)
-        if not scheme.per_tensor:
-            quantized = refit_scales(target, quantized, curvature)
-        error = curvature.energy(target - quantized.grid.decode(quantized.codes)) / curvature.energy(target)
+        solve_rows = partial(_solve_rows, curvature, scheme, weight.dtype, recipe.block_size)
         fallbacks = [f"damping raised to {curvature.damp:g}"] if curvature.damp != recipe.damp else []
+        outputs = sensitivity.pop(name, None)
+        if outputs is not None and not all(0 < band.trace() < math.inf for band in outputs.bands):
+            outputs = None
+            fallbacks.append("outputs weighed alike, as their gradients were zero or not finite")
+        quantized = solve_rows(target) if outputs is None else _solve_weighted(target, outputs, solve_rows)
+        error = curvature.energy(target - quantized.grid.decode(quantized.codes)) / curvature.energy(target)
         yield name, quantized, {"error": float(error.nan_to_num(0)), "fallbacks": fallbacks}
+
+
+def _solve_rows(
+    curvature: Curvature, scheme: Scheme, dtype: torch.dtype, block_size: int, target: Tensor
+) -> QuantizedWeight:
+    grid = search_grid(target, scheme, dtype, curvature.importance())
+    rounder = column_rounder(target.device)
+    quantized = solve(target, grid, curvature, block_size=block_size, sweeps=SWEEPS, rounder=rounder)
+    return quantized if scheme.per_tensor else refit_scales(target, quantized, curvature)
+
+
+def _solve_weighted(
+    target: Tensor, outputs: OutputMoments, solve_rows: Callable[[Tensor], QuantizedWeight]
+) -> QuantizedWeight:
+    """Steer the error into the directions of the output that the predictions mind least."""
+    solved = []
+    for rows, band in zip(target.chunk(len(outputs.bands)), outputs.bands, strict=True):
+        damped = band / band.diagonal().mean()
+        damped.diagonal().mul_(1 + OUTPUT_DAMP).add_(1e-3)
+        solved.append(solve_by_rows(rows, damped, solve_rows, ROW_PARTS))
+    return stack_rows(solved)
 
 
 def _share_to_cancel(tokens_a_column: float, writes_stream: bool) -> float:

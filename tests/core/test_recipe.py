@@ -14,6 +14,12 @@ BAD = {
     "ignore": [[3]],
     "damp": [-0.1, float("nan")],
     "block_size": [0],
+    "qat_steps": [-1, [], None, [5, 0.5]],
+    "learning_rate": [0, float("inf")],
+    "extra_samples": [-1],
+    "activation_bits": [4, 8.0],
+    "observer_momentum": [1, -0.1],
+    "observer_batches": [0],
     "max_nll_ratio": [0, float("nan")],
 }
 

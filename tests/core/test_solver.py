@@ -5,6 +5,7 @@ from hf_gptq_qat.core import solver
 from hf_gptq_qat.core.grid import Scheme, range_grid
 from hf_gptq_qat.core.hessian import Moments, factorize
 from hf_gptq_qat.kernels import cpu_rounding
+from hf_gptq_qat.stages.rtn import round_to_nearest
 
 ROUNDERS = pytest.mark.parametrize(
     "rounder", [solver.round_columns, cpu_rounding.round_columns], ids=["torch", "numba"]
@@ -89,3 +90,20 @@ def test_moments_match_their_definitions(rows, writes_stream):
     torch.testing.assert_close(moments.drift(), drift.T @ x, atol=2e-2, rtol=1e-4)
     curvature = factorize(moments.hessian(), 0, True)
     torch.testing.assert_close(curvature.divide(weight) @ moments.hessian(), weight, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_solving_by_rows_lowers_the_error_that_the_outputs_mind(seed):
+    torch.manual_seed(seed)
+    weight, directions = torch.randn(48, 64), torch.randn(48, 8)
+    minded = directions @ directions.T + torch.eye(48)
+
+    def nearest(rows):
+        return round_to_nearest(rows, Scheme(4, 32, False))[0]
+
+    def cost(quantized):
+        error = weight - quantized.dequantize()
+        return (minded @ error * error).sum()
+
+    assert cost(solver.solve_by_rows(weight, minded, nearest, 16)) < 0.5 * cost(nearest(weight))
+    assert torch.equal(solver.solve_by_rows(weight, torch.eye(48), nearest, 5).codes, nearest(weight).codes)

@@ -55,12 +55,13 @@ def test_datasets_and_generators_give_the_same_tokens(read):
     [
         ("me/set", ("me/set", None, "train")),
         ("me/set:en:dev", ("me/set", "en", "dev")),
+        ("me/set@v1.0:en", ("me/set@v1.0", "en", "train")),
         ("set::dev", ("set", None, "dev")),
     ],
 )
 def test_a_hub_dataset_is_streamed(read, monkeypatch, name, arguments):
-    def load_dataset(path, config, split, streaming):
-        assert (path, config, split, streaming) == (*arguments, True)
+    def load_dataset(path, config, split, revision, streaming):
+        assert (path + (f"@{revision}" if revision else ""), config, split, streaming) == (*arguments, True)
         return ({"text": line} for line in LINES)
 
     monkeypatch.setattr(pytest.importorskip("datasets"), "load_dataset", load_dataset)

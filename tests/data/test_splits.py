@@ -75,3 +75,12 @@ def test_sampling_is_varied_uses_the_chat_template_and_disturbs_nothing(tokenize
     assert 0 < sum(tokenizer.decode(row).startswith("<s>[user] ") for row in rows) < 8
     assert torch.equal(state, torch.get_rng_state())
     assert model.generation_config.num_beams == 3
+
+
+@pytest.mark.parametrize("dataset", [None, text_lines(400), token_rows(1, 8)], ids=["none", "text", "one row"])
+def test_qat_keeps_validation_apart_and_adds_sampled_rows(split, dataset):
+    splits = split(dataset, method="qat")
+    parts = [as_set(rows) for rows in (splits.calibration, splits.extra, splits.validation, splits.test)]
+    assert len(set.union(*parts)) == sum(map(len, parts))
+    assert parts[3] == as_set(split(dataset).test)
+    assert (len(splits.validation), len(splits.extra)) == (4, 0 if dataset is None else len(splits.calibration))

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 
@@ -32,3 +34,13 @@ def test_it_runs_on_another_device(layer):
 def test_it_compiles_to_one_graph(layer):
     x = torch.randn(3, 128)
     torch.testing.assert_close(torch.compile(layer, backend="eager", fullgraph=True)(x), layer(x), atol=1e-4, rtol=0)
+
+
+def test_writes_to_the_weight_take_effect_and_reads_leave_it_packed(layer):
+    x, before = torch.randn(3, 128), copy.deepcopy(layer.weight.data)
+    layer.weight = layer.weight
+    assert layer.edited is None
+    layer.weight.data += 1
+    torch.testing.assert_close(layer(x), torch.nn.functional.linear(x, before + 1, layer.bias))
+    layer.weight.data.copy_(before)
+    assert layer.edited is None

@@ -1,0 +1,52 @@
+"""How much the model's predictions mind an error in each direction of each layer's output."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from hf_gptq_qat.core.hessian import OutputMoments
+from hf_gptq_qat.model.head import Head
+from hf_gptq_qat.model.trainable import only_training
+from hf_gptq_qat.progress import progress
+
+SIGN_ROWS = 512  # random signs are slow to draw, so positions share this many rows of them
+
+
+def measure_sensitivity(
+    model: PreTrainedModel, names: Iterable[str], batches: list[Tensor], seed: int
+) -> dict[str, OutputMoments]:
+    """The second moments of gradients whose covariance at the logits is the Hessian of KL, `diag(p) - p p'`."""
+    moments: dict[str, OutputMoments] = {}
+    generator, head = torch.Generator().manual_seed(seed), Head(model)
+    anchor = torch.zeros((), device=model.device, requires_grad=True)
+    signs: Tensor | None = None
+
+    def probe(logits: Tensor, _: slice) -> Tensor:
+        # A sampled label would have the same covariance, and far heavier tails.
+        nonlocal signs
+        if signs is None:
+            signs = torch.randint(2, (SIGN_ROWS, logits.shape[1]), generator=generator).mul_(2).sub_(1).to(logits)
+        probabilities = logits.softmax(1)
+        noise = signs[torch.randint(SIGN_ROWS, (len(logits),), generator=generator)].mul_(probabilities.sqrt())
+        return noise.sub_(probabilities.mul_(noise.sum(1, keepdim=True)))
+
+    def watch(name: str, _: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
+        if not output.requires_grad:  # the way back ends at the first of these layers
+            output = output + anchor
+        if name not in moments:
+            moments[name] = OutputMoments(output.shape[-1], output.device)
+        output.register_hook(lambda gradient: moments[name].add(gradient.flatten(0, -2)))
+        return output
+
+    with ExitStack() as hooks, only_training(model, []), progress("Weighing outputs", len(batches), "batch") as bar:
+        for name in names:
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(watch, name)))
+        for ids in batches:
+            head.backpropagate(ids, probe)
+            bar.update()
+    return moments
