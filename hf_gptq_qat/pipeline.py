@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from hf_gptq_qat.core.grid import QuantizedWeight
+from hf_gptq_qat.core.grid import QuantizedWeight, storable_scale
 from hf_gptq_qat.core.hessian import Moments, OutputMoments, fast_float32_products
 from hf_gptq_qat.core.packing import PackedWeight
 from hf_gptq_qat.core.recipe import Recipe
@@ -17,10 +18,12 @@ from hf_gptq_qat.data.rows import batches, shuffled_batches
 from hf_gptq_qat.data.splits import Splits
 from hf_gptq_qat.evaluation import scorer
 from hf_gptq_qat.model.checks import overflow
+from hf_gptq_qat.model.feeders import find_feeders
 from hf_gptq_qat.model.layers import matrix, pack_layer, packed_layers, set_matrix
 from hf_gptq_qat.model.plan import Plan
 from hf_gptq_qat.model.streams import Pass, two_streams
 from hf_gptq_qat.model.trace import trace
+from hf_gptq_qat.nn.linear import PackedLayer
 from hf_gptq_qat.progress import progress
 from hf_gptq_qat.stages.activations import observe_inputs
 from hf_gptq_qat.stages.gptq import gptq
@@ -107,7 +110,9 @@ def _calibrate(
     model: PreTrainedModel, plan: Plan, recipe: Recipe, rows: list[Tensor], sensitivity: dict[str, OutputMoments]
 ) -> Iterator[Solved]:
     """Walk the blocks once with the float and the quantized stream, solving each set of layers on the way."""
-    wiring = trace(model, plan, max(rows, key=len)[None, :TRACE_TOKENS].to(model.device))
+    few_tokens = max(rows, key=len)[None, :TRACE_TOKENS].to(model.device)
+    wiring = trace(model, plan, few_tokens)
+    feeders = find_feeders(model, plan, wiring, few_tokens) if sensitivity else {}
     with two_streams(model, plan.blocks, wiring, batches(rows, model.device)) as (floats, quantized):
         for names, following in zip_longest(wiring.sets, wiring.sets[1:]):
             weights = {name: matrix(model.get_submodule(name)) for name in names}
@@ -124,8 +129,9 @@ def _calibrate(
                         twin.throw()
             if not moments.finite():
                 raise overflow(f"at the input of {names[0]}")
-            scheme = plan.schemes[names[0]]
-            for name, weight, report in gptq(weights, moments, scheme, recipe, writes_stream, sensitivity):
+            scheme, feeder = plan.schemes[names[0]], packed_layers(model).get(feeders.get(names[0], ""))
+            shrink = None if feeder is None else partial(_shrink_inputs, feeder, quantized)
+            for name, weight, report in gptq(weights, moments, scheme, recipe, writes_stream, sensitivity, shrink):
                 if name == names[0]:  # the quantized stream waits inside this module, and will finish its call
                     set_matrix(model.get_submodule(name), weight.dequantize())
                 yield name, weight, report
@@ -134,3 +140,13 @@ def _calibrate(
 def _accumulate(moments: Moments, original: Pass, quantized: Pass, writes_stream: bool) -> None:
     stream_error = (original.residual - quantized.residual).flatten(0, -2) if writes_stream else None
     moments.add(quantized.input.flatten(0, -2), original.input.flatten(0, -2), stream_error)
+
+
+def _shrink_inputs(feeder: PackedLayer, waiting: list[Pass], factors: Tensor) -> None:
+    """Divide a layer's input channels: for good in the layer that feeds it, and now in the passes that wait for it."""
+    feeder.weight_scale.copy_(storable_scale(feeder.weight_scale / factors[:, None], feeder.weight_scale.dtype))
+    if feeder.bias is not None:  # replaced, not changed, as the float layer may still hold it
+        feeder.bias = nn.Parameter((feeder.bias / factors).to(feeder.bias.dtype))
+    for one in waiting:
+        if not one.dead:
+            one.input.div_(factors)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from conftest import quantized, token_rows
+from conftest import quantized, tiny_model, token_rows
 from hf_gptq_qat.core.hessian import OutputMoments
 from hf_gptq_qat.model.head import Head
 from hf_gptq_qat.stages.sensitivity import measure_sensitivity
@@ -10,10 +10,32 @@ from hf_gptq_qat.stages.sensitivity import measure_sensitivity
 DATA = {"dataset": token_rows(96, 64), "eval_dataset": token_rows(32, 64, seed=1), "extra_samples": 0}
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_qat_beats_gptq(saved_model, kind):
-    ours, gptq = (quantized(saved_model(kind), method=method, qat_steps=8, **DATA) for method in ("qat", "gptq"))
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("llama", {}), ("llama", {"mlp_bias": True, "num_key_value_heads": 4}), ("gpt2", {})]
+)
+def test_qat_beats_gptq(saved_model, kind, settings):
+    ours, gptq = (
+        quantized(saved_model(kind, **settings), method=method, qat_steps=8, **DATA) for method in ("qat", "gptq")
+    )
     assert ours.quantization_manifest["evaluation"]["kl"] < 0.9 * gptq.quantization_manifest["evaluation"]["kl"]
+
+
+def test_balancing_helps_where_channels_differ_in_size(tmp_path, monkeypatch):
+    model = tiny_model(mlp_bias=True)
+    for block in model.model.layers:  # the same model, with its scale split unevenly between the two layers
+        uneven = torch.randn(192).exp()
+        block.mlp.up_proj.weight.data *= uneven[:, None]
+        block.mlp.up_proj.bias.data *= uneven
+        block.mlp.down_proj.weight.data /= uneven
+    model.save_pretrained(tmp_path)
+
+    def kl():
+        settings = {"method": "qat", "qat_steps": 0, "ignore": ["self_attn"], **DATA}
+        return quantized(tmp_path, **settings).quantization_manifest["evaluation"]["kl"]
+
+    balanced = kl()
+    monkeypatch.setattr("hf_gptq_qat.stages.gptq.BALANCE", 0)
+    assert balanced < 0.6 * kl()
 
 
 def test_validation_picks_the_budget_and_the_manifest_says_how_it_was_made(llama):

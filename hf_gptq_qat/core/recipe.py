@@ -29,7 +29,7 @@ class Recipe:
     damp: float = option(0.01, "Damping of the Hessian, as a share of its mean diagonal.")
     block_size: int = option(128, "Columns that the solver rounds between matrix products.")
     qat_steps: int | Sequence[int] = option(
-        32, "Training steps of qat, or several budgets for validation to pick from."
+        20, "Training steps of qat, or several budgets for validation to pick from."
     )
     learning_rate: float | None = option(None, "The peak rate of qat, in grid steps; by default 0.25 / sqrt(steps).")
     extra_samples: int | None = option(None, "Self-sampled rows that qat adds to a dataset; by default as many again.")

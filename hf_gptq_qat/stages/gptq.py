@@ -19,6 +19,7 @@ OWN_DAMP = 15  # each column is also damped by this many times `damp` of its own
 SWEEPS = 2
 OUTPUT_DAMP = 0.3  # of each output's own diagonal
 ROW_PARTS = 16
+BALANCE = 0.18  # a quarter would be best if a group's step followed its mean size, but it follows the extremes
 
 
 def gptq(
@@ -28,8 +29,12 @@ def gptq(
     recipe: Recipe,
     writes_stream: bool,
     sensitivity: dict[str, OutputMoments],
+    shrink_inputs: Callable[[Tensor], None] | None = None,
 ) -> Iterator[tuple[str, QuantizedWeight, dict[str, Any]]]:
-    """Solve layers that share an input, and report on each. Yields nothing if that input was all zeros."""
+    """Solve layers that share an input, and report on each. Yields nothing if that input was all zeros.
+
+    Given `shrink_inputs`, which must divide each input channel by a factor, a lone layer's columns are balanced.
+    """
     hessian = moments.hessian()
     hessian.diagonal().mul_(1 + OWN_DAMP * recipe.damp)
     curvature = factorize(hessian, recipe.damp, recipe.act_order)
@@ -38,16 +43,28 @@ def gptq(
     share = _share_to_cancel(moments.tokens / len(hessian), writes_stream)
     corrections = curvature.divide(share * moments.drift()).split([len(weight) for weight in weights.values()])
     for (name, weight), correction in zip(weights.items(), corrections, strict=True):
-        target = weight.float() + correction
-        solve_rows = partial(_solve_rows, curvature, scheme, weight.dtype, recipe.block_size)
+        target, outputs = weight.float() + correction, sensitivity.pop(name, None)
         fallbacks = [f"damping raised to {curvature.damp:g}"] if curvature.damp != recipe.damp else []
-        outputs = sensitivity.pop(name, None)
         if outputs is not None and not all(0 < band.trace() < math.inf for band in outputs.bands):
             outputs = None
             fallbacks.append("outputs weighed alike, as their gradients were zero or not finite")
+        if outputs is not None and shrink_inputs is not None:
+            factors = _balancing_factors(target, curvature, outputs)
+            if balanced := factorize(curvature.unordered / factors.outer(factors), 0, recipe.act_order):
+                target, curvature = target * factors, balanced
+                shrink_inputs(factors)
+        solve_rows = partial(_solve_rows, curvature, scheme, weight.dtype, recipe.block_size)
         quantized = solve_rows(target) if outputs is None else _solve_weighted(target, outputs, solve_rows)
         error = curvature.energy(target - quantized.grid.decode(quantized.codes)) / curvature.energy(target)
         yield name, quantized, {"error": float(error.nan_to_num(0)), "fallbacks": fallbacks}
+
+
+def _balancing_factors(target: Tensor, curvature: Curvature, outputs: OutputMoments) -> Tensor:
+    """Enlarge the columns where error costs most, so that they get finer steps, and shrink those that set the range."""
+    minded = torch.cat([band.diagonal() for band in outputs.bands])
+    sizes = (minded / minded.max()) @ target.square()
+    factors = (curvature.importance() / sizes.clamp(min=1e-12)) ** BALANCE
+    return (factors / factors.median()).nan_to_num(1).clamp(1 / 4, 8)
 
 
 def _solve_rows(

@@ -3,6 +3,7 @@ import torch
 
 from conftest import tiny_model, token_rows
 from hf_gptq_qat.core.recipe import Recipe
+from hf_gptq_qat.model.feeders import find_feeders
 from hf_gptq_qat.model.plan import make_plan
 from hf_gptq_qat.model.streams import two_streams
 from hf_gptq_qat.model.trace import trace
@@ -53,3 +54,21 @@ def test_paused_passes_see_what_plain_ones_do_and_leave_no_hooks():
                 one.advance(names[0])
         torch.testing.assert_close([part for one in floats for part in (one.residual, one.input)], seen)
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in last.modules())
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "wanted"),
+    [
+        ("llama", {}, {("down_proj", "up_proj")}),
+        ("llama", {"num_key_value_heads": 4}, {("down_proj", "up_proj"), ("o_proj", "v_proj")}),
+        ("opt", {"ffn_dim": 192}, {("fc2", "fc1"), ("out_proj", "v_proj")}),
+        ("gpt2", {}, set()),
+    ],
+)
+@torch.no_grad()
+def test_feeders_are_the_layers_whose_scale_can_move_on(kind, settings, wanted):
+    model, ids = tiny_model(kind, **settings), token_rows(1)
+    plan = make_plan(model, Recipe())
+    found = find_feeders(model, plan, trace(model, plan, ids), ids)
+    assert {tuple(name.split(".")[-1] for name in pair) for pair in found.items()} == wanted
+    assert len(found) == 2 * len(wanted)
