@@ -20,6 +20,7 @@ from hf_gptq_qat.data.origin import load_tokenizer
 from hf_gptq_qat.data.rows import vocabulary_size
 from hf_gptq_qat.data.sources import documents
 from hf_gptq_qat.data.splits import SELF_SAMPLED, read_rows, sample_test_rows
+from hf_gptq_qat.kernels.cpu_dense import fast_products
 from hf_gptq_qat.model.checks import blame_overflow
 from hf_gptq_qat.model.head import Head, head_inputs
 from hf_gptq_qat.model.layers import packed_layers
@@ -83,11 +84,15 @@ def _own_tokenizer(model: Any) -> Any:
 
 @contextmanager
 def inference(model: PreTrainedModel) -> Iterator[None]:
-    """No dropout, gradients or autocast, leaving each module's mode as it was."""
+    """No dropout, gradients or autocast, and the fastest products. Each module's mode is left as it was."""
     training = [module for module in model.modules() if module.training]
     model.eval()
     try:
-        with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+        with (
+            torch.no_grad(),
+            torch.autocast(model.device.type, enabled=False),
+            fast_products(model.device, model.dtype),
+        ):
             yield
     finally:
         for module in training:

@@ -42,9 +42,7 @@ class Moments:
     def add(self, quantized: Tensor, original: Tensor, stream_error: Tensor | None = None) -> None:
         """Add `[tokens, columns]` inputs. `stream_error` is what the outputs should make up for besides."""
         self.tokens += len(quantized)
-        x = quantized.float()
-        for start in range(0, x.shape[1], STRIP):  # the Hessian is symmetric, so half of it is enough
-            self._upper[start : start + STRIP, start:] += x[:, start : start + STRIP].T @ x[:, start:]
+        _add_squares(self._upper, quantized)
 
         difference = original - quantized
         if self._input_drift is None or stream_error is not None:
@@ -58,7 +56,7 @@ class Moments:
 
     def hessian(self) -> Tensor:
         """`Xq' Xq`."""
-        return self._upper.triu() + self._upper.triu(1).T
+        return _mirrored(self._upper)
 
     def drift(self) -> Tensor:
         """`D' Xq`, where `D` is the error that the layers' outputs inherit from the layers before them."""
@@ -72,14 +70,30 @@ class OutputMoments:
 
     def __init__(self, outputs: int, device: torch.device) -> None:
         widths = map(len, torch.empty(outputs).chunk(math.ceil(outputs / BAND)))
-        self.bands = [torch.zeros((width, width), dtype=torch.float32, device=device) for width in widths]
+        self._uppers = [torch.zeros((width, width), dtype=torch.float32, device=device) for width in widths]
 
     def add(self, gradients: Tensor) -> None:
         # A few tokens would outweigh all the rest, so none counts for more than the median one.
         norms = gradients.norm(dim=1, keepdim=True, dtype=torch.float32)
         clipped = gradients * (norms.median() / norms).clamp(max=1).nan_to_num(0).to(gradients.dtype)
-        for band, part in zip(self.bands, clipped.chunk(len(self.bands), dim=1), strict=True):
-            band += _summed(part, part)
+        with fast_float32_products():
+            for upper, part in zip(self._uppers, clipped.chunk(len(self._uppers), dim=1), strict=True):
+                _add_squares(upper, part)
+
+    @cached_property
+    def bands(self) -> list[Tensor]:
+        return [_mirrored(upper) for upper in self._uppers]
+
+
+def _add_squares(upper: Tensor, rows: Tensor) -> None:
+    """Add `rows' rows`. It is symmetric, so the upper half is enough."""
+    x = rows.float()
+    for start in range(0, x.shape[1], STRIP):
+        upper[start : start + STRIP, start:].addmm_(x[:, start : start + STRIP].T, x[:, start:])
+
+
+def _mirrored(upper: Tensor) -> Tensor:
+    return upper.triu() + upper.triu(1).T
 
 
 def _summed(left: Tensor, right: Tensor) -> Tensor:

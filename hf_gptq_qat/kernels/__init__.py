@@ -9,6 +9,7 @@ from torch import Tensor
 from hf_gptq_qat.core import solver
 from hf_gptq_qat.core.packing import PackedWeight
 from hf_gptq_qat.kernels import reference
+from hf_gptq_qat.kernels.cpu_dense import product_dtype
 
 _CPU_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -19,6 +20,15 @@ def choose(x: Tensor, weight: PackedWeight) -> ModuleType:
         return reference
     decode, prefill = _cpu_back_ends()
     return decode if decode.supports(x, weight) else prefill
+
+
+def product(x: Tensor, matrix: Tensor) -> Tensor:
+    """`x @ matrix` in the dtype of `x`, with gradients that are as fast outside `fast_products` as inside."""
+    dtype = product_dtype(x.dtype) if x.is_cpu else x.dtype
+    if dtype == x.dtype:
+        return x @ matrix.to(dtype)
+    with torch.autocast("cpu", enabled=False):
+        return (x.to(dtype) @ matrix.to(dtype)).to(x.dtype)
 
 
 def column_rounder(device: torch.device) -> solver.ColumnRounder:

@@ -112,7 +112,7 @@ class _PackedProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient @ ctx.weight.unpack().dequantize().to(gradient.dtype), None, None
+        return kernels.product(gradient, ctx.weight.unpack().dequantize()), None, None
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:

@@ -1,9 +1,9 @@
 """A linear layer that trains in float32 and computes as its packed form will."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hf_gptq_qat import kernels
 from hf_gptq_qat.core.fake_quant import fake_quantize, input_scale, quantize_inputs, stretched
 from hf_gptq_qat.core.grid import Grid, QuantizedWeight, Scheme
 from hf_gptq_qat.core.observer import RangeObserver
@@ -96,7 +96,7 @@ class QatLinear(nn.Module):
             self.count_updates()
         if self.input_quantizer is not None:
             x = self.input_quantizer(x)
-        out = F.linear(x, self.weight_quantizer(self.matrix).to(x.dtype))
+        out = kernels.product(x, self.weight_quantizer(self.matrix).T)
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
     def extra_repr(self) -> str:
