@@ -1,64 +1,121 @@
-"""The model card. Only the part between two marks is ours to rewrite."""
+"""The model card. Ours to rewrite are the text between two marks and a few keys of the metadata; the rest is kept."""
 
-from huggingface_hub import ModelCardData
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from hf_gptq_qat.artifacts.manifest import MANIFEST_FILE, Manifest
-from hf_gptq_qat.artifacts.summary import measured_on, quality_rows, verdict
+import yaml
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
+
+from hf_gptq_qat.artifacts.card_body import hub_base, render_body
+from hf_gptq_qat.artifacts.manifest import Manifest
+from hf_gptq_qat.data.origin import LICENSE_KEYS
+from hf_gptq_qat.data.splits import HELD_OUT, SELF_SAMPLED
 
 CARD_FILE = "README.md"
 START, END = "<!-- hf_gptq_qat: start -->", "<!-- hf_gptq_qat: end -->"
-
-FINE_TUNING = {
-    "qat": " It has been fine-tuned on its grid, so it is not a copy of the base model.",
-    "adapter": " An adapter has been merged into it. Float, below, is the merged model before it was packed again.",
+OUR_PART = re.compile(f"{START}$(?:(?!^{START}).)*?^{END}", re.DOTALL | re.MULTILINE)
+TAGS = ["hf_gptq_qat", "compressed-tensors"]
+MEASURED_BY = {"measured_by": "hf_gptq_qat"}
+METRICS = {
+    "quantized_nll": ("nll", "NLL, nats a token"),
+    "quantized_perplexity": ("perplexity", "Perplexity"),
+    "kl": ("kl", "KL from the float model, nats a token"),
 }
 
-BODY = """\
-# {title}
 
-Quantized with `hf_gptq_qat`: {method}, {bits} bits, group size {group_size}, {grid}{inputs}.{tuning}
+class Owners(NamedTuple):
+    """What the owner has put in a card."""
 
-{quality}{verdict}
-
-`{manifest_file}` has the full recipe, the error of each layer and the hash of each file.
-
-```python
-import hf_gptq_qat  # keeps the weights packed; without it, install compressed-tensors
-from transformers import AutoModelForCausalLM
-
-model = AutoModelForCausalLM.from_pretrained("path/to/this/model")
-```
-"""
+    metadata: dict[str, Any]
+    above: str
+    below: str
 
 
-def render_card(manifest: Manifest, existing: str | None) -> str:
-    # A Hub id is plain by the Hub's own rules. A local folder's name could be anything, so it stays out.
-    base = manifest["base_model"]["id"] if manifest["base_model"]["commit"] else None
-    if existing is None:
-        metadata = ModelCardData(
-            library_name="transformers", base_model=base, tags=["hf_gptq_qat", "compressed-tensors"]
-        )
-        existing = f"---\n{metadata.to_yaml()}\n---\n"
-    before, _, rest = existing.partition(START)
-    after = rest.partition(END)[2] or "\n"
-    return f"{before.rstrip()}\n\n{START}\n{_body(manifest, base)}{END}{after}"
+def read_card(folder: Path) -> list[str]:
+    """The card in `folder`, or none."""
+    try:
+        return [card.read_text("utf-8-sig") for card in folder.glob(CARD_FILE)]
+    except UnicodeDecodeError:
+        raise ValueError(f"{folder / CARD_FILE} is not UTF-8 text; save it as UTF-8") from None
 
 
-def _body(manifest: Manifest, base: str | None) -> str:
-    recipe, figures, quality = manifest["recipe"], manifest["evaluation"], ""
-    if figures is not None:
-        header, *rows = quality_rows(figures, manifest["size"])
-        table = "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
-        quality = f"{table}\n\n{measured_on(figures)} Ranges are 95% intervals.\n\n"
-    return BODY.format(
-        title=f"INT{recipe['bits']} version of `{base}`" if base else f"INT{recipe['bits']} model",
-        method=recipe["method"].upper(),
-        bits=recipe["bits"],
-        group_size=recipe["group_size"],
-        grid="symmetric" if recipe["symmetric"] else "asymmetric",
-        inputs=f", with {recipe['activation_bits']}-bit activations" if recipe.get("activation_bits") else "",
-        tuning=FINE_TUNING.get(manifest.get("fine_tuning", ""), ""),
-        quality=quality,
-        verdict=verdict(manifest["decision"]),
-        manifest_file=MANIFEST_FILE,
-    )
+def render_card(
+    manifest: Manifest, existing: list[str], repo_id: str | None = None, revision: str | None = None, tags: Any = ()
+) -> str:
+    """The card, with all that the owner wrote in `existing` ones. Where metadata differs, the last one's holds."""
+    owners = Owners({}, "", "")
+    for card in map(_owners_part, existing):
+        tags = [*_listed(card.metadata.get("tags")), *_listed(tags)]
+        metadata = owners.metadata | card.metadata
+        owners = Owners(metadata, _both(card.above, owners.above), _both(card.below, owners.below))
+    metadata = _metadata(manifest, owners.metadata, repo_id)
+    metadata["tags"] = list(dict.fromkeys(map(str, [*TAGS, *_listed(tags)])))
+    parts = [
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---",
+        owners.above,
+        f"{START}\n{render_body(manifest, repo_id, revision)}{END}",
+        owners.below,
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _owners_part(card: str) -> Owners:
+    metadata: Any = {}
+    if header := REGEX_YAML_BLOCK.search(card):
+        try:
+            metadata, card = dict(yaml.safe_load(header[2]) or {}), card[header.end() :]
+        except (yaml.YAMLError, TypeError, ValueError) as error:
+            raise ValueError(f"the metadata at the top of {CARD_FILE} is not a YAML mapping: {error}") from None
+    above, *below = OUR_PART.split(card)
+    # The base model that our part names was set by us, and the next model may have another.
+    if any(f"version of `{metadata.get('base_model')}`" in ours for ours in OUR_PART.findall(card)):
+        metadata["earlier_base"] = metadata.pop("base_model")
+        metadata.pop("base_model_relation", None)
+    return Owners(metadata, above.strip("\n"), "".join(below).strip("\n"))
+
+
+def _both(first: str, second: str) -> str:
+    return second if first in second else first if second in first else f"{first}\n\n{second}"
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []
+
+
+def _metadata(manifest: Manifest, owners: dict[str, Any], repo_id: str | None) -> dict[str, Any]:
+    base, metadata = hub_base(manifest), {"library_name": "transformers"} | owners
+    if metadata.pop("earlier_base", base) != base:
+        metadata = {key: value for key, value in metadata.items() if key not in LICENSE_KEYS}
+    if base:
+        metadata |= {"base_model": base, "base_model_relation": "quantized"}
+    if "license" not in metadata:
+        metadata |= manifest.get("license", {})
+    results = [
+        result
+        for entry in _listed(metadata.pop("model-index", None))
+        for result in entry.get("results") or ()
+        if (result.get("dataset") or {}).get("args") != MEASURED_BY
+    ]
+    if manifest["evaluation"]:
+        results.insert(0, _result(manifest))
+    name = repo_id.rpartition("/")[2] if repo_id else f"{(base or 'model').rpartition('/')[2]}-quantized"
+    return metadata | ({"model-index": [{"name": name, "results": results}]} if results else {})
+
+
+def _result(manifest: Manifest) -> dict[str, Any]:
+    figures, text = manifest["evaluation"], manifest["data"]["test"]
+    hub, tokens = text.get("dataset"), f"{figures['tokens']:,} tokens"
+    if hub:
+        held_out = ", held out from calibration" if text["source"] == HELD_OUT else ""
+        where = {key: hub[key] for key in ("config", "split", "revision") if hub[key]}
+        dataset = {"name": f"{tokens} of {hub['id']}{held_out}", "type": hub["id"], **where}
+    elif text["source"] == SELF_SAMPLED:
+        dataset = {"name": f"{tokens} of self-sampled text (not a benchmark)", "type": "self-sampled"}
+    else:
+        dataset = {"name": f"{tokens} of the owner's text (not a benchmark)", "type": "custom"}
+    return {
+        "task": {"type": "text-generation"},
+        "dataset": dataset | {"args": MEASURED_BY},
+        "metrics": [{"type": kind, "name": name, "value": figures[key]} for key, (kind, name) in METRICS.items()],
+    }

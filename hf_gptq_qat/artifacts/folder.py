@@ -19,19 +19,24 @@ MODEL_FILES = (
     "*.safetensors",
     "*.safetensors.index.json",
     "pytorch_model*.bin",
-    "*.gguf",
 )
 
 
-def check_destination(folder: Path) -> set[str]:
-    """Refuse a place that cannot take a checkpoint. Returns the files of an earlier one of ours."""
+def check_writable(folder: Path) -> None:
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not nearest.is_dir():
         raise NotADirectoryError(f"{nearest} is a file, not a folder")
     if not os.access(nearest, os.W_OK):
         raise PermissionError(f"{nearest} is not writable")
+
+
+def check_destination(folder: Path) -> set[str]:
+    """Refuse a place that cannot take a checkpoint. Returns the files of an earlier one of ours."""
+    check_writable(folder)
     hashes = _earlier_hashes(folder)
     model_files = {file.name for pattern in MODEL_FILES for file in folder.glob(pattern)}
+    if not hashes:  # beside a checkpoint of ours, it is an export
+        model_files |= {file.name for file in folder.glob("*.gguf")}
     if foreign := sorted(model_files - hashes.keys()):
         raise FileExistsError(f"{folder} holds another model ({foreign[0]}); choose another folder")
     # The rest is the tokenizer. Once any of it is edited, all of it is the user's.

@@ -29,6 +29,14 @@ def format_version(recipe: Recipe) -> int:
     return 2 if recipe.activation_bits else 1
 
 
+def check_version(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"this checkpoint has format_version {version}, and this release reads up to {FORMAT_VERSION}: "
+            "upgrade hf_gptq_qat"
+        )
+
+
 def stock_config(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
     """The `quantization_config` of config.json, with a marker that tells our loader the rest."""
     layers = packed_layers(model)

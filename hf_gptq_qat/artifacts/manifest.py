@@ -12,8 +12,10 @@ from safetensors import safe_open
 from torch import nn
 from transformers import PreTrainedModel
 
-from hf_gptq_qat.artifacts.layout import format_version
+from hf_gptq_qat.artifacts.layout import check_version, format_version
+from hf_gptq_qat.artifacts.runtimes import PLUGIN, STOCK, stock_objection
 from hf_gptq_qat.core.recipe import Recipe
+from hf_gptq_qat.data.origin import Origin
 from hf_gptq_qat.evaluation import decide
 from hf_gptq_qat.model.layers import packed_layers
 from hf_gptq_qat.pipeline import Outcome
@@ -27,18 +29,28 @@ Manifest = dict[str, Any]
 
 
 def build_manifest(
-    model: PreTrainedModel, base_model: dict[str, str | None], recipe: Recipe, outcome: Outcome, seconds: float
+    model: PreTrainedModel, source: Origin | Manifest, recipe: Recipe, outcome: Outcome, seconds: float
 ) -> Manifest:
+    """`source` is where the float model came from, or the manifest that this one follows."""
     figures = outcome.evaluation
+    if isinstance(source, Origin):
+        source = {"base_model": source.identity(), "license": source.license()}
+    runtimes = [PLUGIN] if stock_objection(model) else [PLUGIN, STOCK]
     return {
         "format_version": format_version(recipe),
-        "base_model": base_model,
+        "base_model": source["base_model"],
+        "license": source.get("license", {}),
         "recipe": recipe.settings(),
         "data": outcome.data,
         "size": {"float_bytes": float_bytes(model), "quantized_bytes": weight_bytes(model)},
         "evaluation": figures and {**figures, "weights_sha256": fingerprint(model)},
         "decision": decide(figures, recipe.max_nll_ratio) if figures else dict(UNEVALUATED),
-        **({"qat": _qat_section(model, recipe, outcome)} if outcome.training or recipe.activation_bits else {}),
+        "runtimes": runtimes,
+        **(
+            {"qat": _qat_section(model, recipe, outcome) | {"runtimes": runtimes}}
+            if outcome.training or recipe.activation_bits
+            else {}
+        ),
         "environment": environment(model.device) | {"dtype": _name(model.dtype), "seconds": round(seconds, 1)},
         "left_in_float": outcome.left_in_float,
         "layers": outcome.layers,
@@ -59,7 +71,6 @@ def _qat_section(model: PreTrainedModel, recipe: Recipe, outcome: Outcome) -> di
             "activations": f"int{recipe.activation_bits}" if observed else _name(model.dtype),
         },
         "accumulation": "float32",
-        "runtimes": ["transformers with hf_gptq_qat", "transformers with compressed-tensors"],
     }
 
 
@@ -124,7 +135,27 @@ def read_embedded(shard: Path, recipe: Recipe) -> Manifest:
 def write_manifest(manifest: Manifest, folder: Path) -> None:
     """Write the manifest into `folder`, with the hash of every file that is there."""
     hashes = {file.relative_to(folder).as_posix(): sha256(file) for file in sorted(folder.rglob("*")) if file.is_file()}
-    (folder / MANIFEST_FILE).write_text(json.dumps(manifest | {"files": hashes}, indent=2) + "\n", "utf-8")
+    (folder / MANIFEST_FILE).write_text(manifest_text(manifest | {"files": hashes}), "utf-8")
+
+
+def manifest_text(manifest: Manifest) -> str:
+    return json.dumps(manifest, indent=2) + "\n"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    file = folder / MANIFEST_FILE
+    if not file.is_file():
+        raise FileNotFoundError(f"{folder} holds no checkpoint of hf_gptq_qat: it has no {MANIFEST_FILE}")
+    try:
+        manifest = json.loads(file.read_bytes())
+        check_version(manifest["format_version"])
+        manifest["evaluation"], manifest["decision"]["passed"], manifest["recipe"], manifest["base_model"]
+        outside = [name for name in manifest["files"] if Path(name).is_absolute() or ".." in Path(name).parts]
+    except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+        raise ValueError(f"{file} is damaged: {error!r}") from None
+    if outside:
+        raise ValueError(f"{file} is damaged: it lists {outside[0]}, which is outside its folder")
+    return manifest
 
 
 def sha256(file: Path) -> str:

@@ -1,13 +1,16 @@
-"""`save_pretrained` for a quantized model: weights, tokenizer, card and manifest, all or nothing."""
+"""`save_pretrained` and `push_to_hub` for a quantized model: weights, tokenizer, card and manifest, all or nothing."""
 
 import os
 import shutil
+import tempfile
 import warnings
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from hf_gptq_qat.artifacts.card import CARD_FILE, render_card
+from hf_gptq_qat.artifacts.card import CARD_FILE, read_card, render_card
 from hf_gptq_qat.artifacts.folder import check_destination, staged
+from hf_gptq_qat.artifacts.hub import Upload, check_gate, push_folder
 from hf_gptq_qat.artifacts.manifest import MANIFEST_FILE, still_true, write_manifest
 from hf_gptq_qat.data.origin import load_tokenizer
 from hf_gptq_qat.model.layers import edited_layers, has_adapters
@@ -16,22 +19,49 @@ SHARD_SIZE = "5GB"
 
 
 def save_checkpoint(
-    model: Any, save_directory: str | os.PathLike[str], is_main_process: bool = True, **options: Any
+    model: Any,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    *,
+    push_to_hub: bool = False,
+    **options: Any,
 ) -> None:
-    """Takes the options of `PreTrainedModel.save_pretrained`, except `push_to_hub`."""
-    if options.get("push_to_hub"):
-        raise ValueError("push_to_hub=True is not supported yet: save the model, then upload its folder")
+    """Takes the options of `PreTrainedModel.save_pretrained`, and with `push_to_hub` those of an `Upload`."""
     if getattr(model, "_hf_peft_config_loaded", False):  # transformers then saves the adapter alone
-        return type(model).save_pretrained(model, save_directory, is_main_process=is_main_process, **options)
+        options |= {"is_main_process": is_main_process, "push_to_hub": push_to_hub}
+        return type(model).save_pretrained(model, save_directory, **options)
+    if not model.should_save_on_this_rank(is_main_process):
+        return
+    folder = Path(save_directory)
+    wishes = {field.name: options.pop(field.name) for field in fields(Upload) if field.name in options}
+    _write(model, folder, options)
+    if push_to_hub:
+        push_folder(folder, _upload(model, **{"repo_id": folder.absolute().name} | wishes))
+
+
+def push_checkpoint(model: Any, repo_id: str, *, max_shard_size: int | str | None = None, **options: Any) -> Any:
+    """Takes the options of `PreTrainedModel.push_to_hub`, and `force`. Returns the commit."""
+    if getattr(model, "_hf_peft_config_loaded", False):
+        return type(model).push_to_hub(model, repo_id, **options)
+    upload = _upload(model, repo_id, **options)
+    check_gate(still_true(model.quantization_manifest, model), upload)
+    with tempfile.TemporaryDirectory() as folder:
+        _write(model, Path(folder), {"max_shard_size": max_shard_size or SHARD_SIZE})
+        return push_folder(Path(folder), upload)
+
+
+def _upload(model: Any, repo_id: str, tags: str | list[str] | None = None, **options: Any) -> Upload:
+    given = [tags] if isinstance(tags, str) else tags or []
+    return Upload(repo_id, tags=[*(model.model_tags or ()), *given], **options)
+
+
+def _write(model: Any, folder: Path, options: dict[str, Any]) -> None:
     if has_adapters(model):
         raise ValueError("this model's layers are wrapped in adapters: save the PEFT model, or call convert on it")
     if edited_layers(model):
         raise ValueError("weights have been merged into packed layers: call hf_gptq_qat.convert(model) to pack them")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("an offloaded model cannot be saved: load it without offloading")
-    if not model.should_save_on_this_rank(is_main_process):
-        return
-    folder = Path(save_directory)
     outdated = check_destination(folder)
     users_own = {file.name for file in folder.glob("*")} - outdated
     tokenizer = model.hf_quantizer.tokenizer
@@ -55,8 +85,7 @@ def save_checkpoint(
             if file.name in users_own:
                 shutil.rmtree(file) if file.is_dir() else file.unlink()
         write_manifest(manifest, new)
-        card = folder / CARD_FILE
-        (new / CARD_FILE).write_text(render_card(manifest, card.read_text("utf-8") if card.exists() else None), "utf-8")
+        (new / CARD_FILE).write_text(render_card(manifest, read_card(folder)), "utf-8")
 
 
 def save_in_training(model: Any, save_directory: str | os.PathLike[str], *args: Any, **options: Any) -> None:

@@ -1,20 +1,46 @@
 """Load the models that commands name."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download, snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from hf_gptq_qat.artifacts.hub import WEIGHT_FILES
+from hf_gptq_qat.artifacts.layout import MARKER
+from hf_gptq_qat.artifacts.manifest import MANIFEST_FILE, read_manifest
 from hf_gptq_qat.hf.config import GptqQatConfig
 
 
-def load(name: str, revision: str, dtype: Any, device: str | None, config: GptqQatConfig | None = None) -> Any:
-    _config_of(name, revision)  # for its clearer errors
+def load(
+    name: str,
+    revision: str,
+    dtype: Any,
+    device: str | None,
+    config: GptqQatConfig | None = None,
+    only_ours: bool = False,
+) -> Any:
+    stored = getattr(_config_of(name, revision), "quantization_config", {})
+    if only_ours and MARKER not in stored:
+        raise ValueError(f"{name} is not a checkpoint of hf_gptq_qat")
     options: dict[str, Any] = {} if config is None else {"quantization_config": config}
     return AutoModelForCausalLM.from_pretrained(
         name, revision=revision, dtype=dtype, device_map=choose_device(device), trust_remote_code=False, **options
     )
+
+
+def checkpoint_folder(name: str, revision: str) -> Path:
+    """A local folder, or the files that the manifest of a Hub repo lists, all from one commit."""
+    if os.path.isdir(name) or name.startswith((".", "/", "~")):
+        return Path(name)
+    try:
+        folder = Path(hf_hub_download(name, MANIFEST_FILE, revision=revision)).parent
+    except Exception as error:
+        raise OSError(f"{name} is neither a folder nor a Hub repo with a {MANIFEST_FILE}: {error}") from error
+    wanted = [*read_manifest(folder)["files"], *WEIGHT_FILES[:3]]
+    return Path(snapshot_download(name, revision=folder.name, allow_patterns=wanted))
 
 
 def choose_device(device: str | None) -> str:

@@ -69,11 +69,23 @@ data_options = together(
     click.option("--eval-dataset", metavar="SOURCE", help="Test text. By default a slice set aside from the above."),
 )
 
+revision_option = click.option("--revision", default="main", help="Branch, tag or commit of a Hub model.")
+device_option = click.option("--device", help="Such as cpu or cuda:1. By default CUDA if there is one.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
 model_options = together(
-    click.option("--revision", default="main", help="Branch, tag or commit of a Hub model."),
+    revision_option,
     click.option(
         "--dtype", type=click.Choice(["auto", "bfloat16", "float16", "float32"]), default="auto", show_default=True
     ),
-    click.option("--device", help="Such as cpu or cuda:1. By default CUDA if there is one."),
-    click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+    device_option,
+    json_option,
+)
+
+upload_options = together(
+    click.option("--private", is_flag=True, default=None, help="Make the repo private, if it is new."),
+    click.option("--create-pr", is_flag=True, help="Open a pull request."),
+    click.option("--commit-message", metavar="TEXT"),
+    click.option("--token", help="By default HF_TOKEN, or the one from `hf auth login`."),
+    click.option("--force", is_flag=True, help="Push even if the gate failed, or the evaluation is missing or stale."),
 )

@@ -51,6 +51,32 @@ def print_run(manifest: dict[str, Any]) -> None:
     print_evaluation(manifest["evaluation"], manifest["decision"], manifest["size"])
 
 
+def commit_fields(commit: Any) -> dict[str, Any]:
+    return {"repo": commit.repo_url.repo_id, "commit": commit.oid, "url": commit.pr_url or commit.commit_url}
+
+
+def print_commit(commit: Any, err: bool = False) -> None:
+    click.echo(f"Pushed: {commit_fields(commit)['url']}", err=err)
+
+
+def print_verification(result: dict[str, Any]) -> None:
+    for name, problems in result["checks"].items():
+        click.echo(f"{name.capitalize()}: {'FAILED' if problems else 'ok'}")
+        for problem in problems:
+            click.echo(f"  {problem}")
+    for name, pair in result.get("recomputed", {}).items():
+        click.echo(f"  {name}: claimed {pair['claimed']:.4f}, measured {pair['measured']:.4f}")
+    if result["passed"]:
+        if "evaluation" not in result["checks"]:
+            click.echo("Evaluation: not recomputed; that takes --dataset, or --reference for self-sampled text")
+        click.echo(f"The manifest's verdict is {verdict(result['decision'])}")
+        objections = result["objections"].items()
+        print_table(
+            [["Runtime", "Fits"], *([name, f"no: {reason}" if reason else "yes"] for name, reason in objections)]
+        )
+        click.echo(f"Tensor-parallel sizes that fit: {', '.join(map(str, result['tensor_parallel_sizes']))}")
+
+
 def print_comparison(comparison: dict[str, Any]) -> None:
     results = comparison["results"]
     rows = [

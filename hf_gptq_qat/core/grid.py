@@ -61,6 +61,12 @@ class QuantizedWeight:
     def dequantize(self) -> Tensor:
         return self.grid.decode(self.codes).to(self.grid.scale.dtype)
 
+    def regrouped(self, group_size: int) -> "QuantizedWeight":
+        """The same values in smaller groups, whose size must divide the present one."""
+        copies = self.codes.shape[1] // self.grid.scale.shape[1] // group_size
+        scale, zero = (part.repeat_interleave(copies, 1) for part in (self.grid.scale, self.grid.zero))
+        return QuantizedWeight(self.codes, Grid(scale, zero, self.grid.bits))
+
 
 def range_grid(weight: Tensor, scheme: Scheme, dtype: torch.dtype, shrink: float = 1.0) -> Grid:
     """The grid that spans each group's range (zero included), shrunk about its midpoint."""

@@ -7,6 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import yaml
+from huggingface_hub import metadata_load
+from transformers.utils import cached_file
+
+LICENSE_KEYS = ("license", "license_name", "license_link")
 SNAPSHOT = re.compile(r"(?P<cache>.*)/models--(?P<id>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})/?(?P<subfolder>.*)")
 
 
@@ -30,10 +35,28 @@ class Origin:
         return {"id": name or None, "commit": None}
 
     def tokenizer(self) -> Any:
+        name, where = self._address()
+        return load_tokenizer(name, **where) if self.folder.name else None
+
+    def license(self) -> dict[str, str]:
+        """What the model's card says of its licence; nothing if there is no card to be had."""
+        name, where = self._address()
+        try:
+            card = cached_file(name, "README.md", **where | {"subfolder": ""}) if self.folder.name else None
+            metadata = (metadata_load(card) if card else None) or {}
+        except (OSError, ValueError, yaml.YAMLError):
+            return {}
+        terms = {key: metadata[key] for key in LICENSE_KEYS if isinstance(metadata.get(key), str)}
+        if not terms.get("license_link", "http").startswith("http"):  # a file beside that card, and not beside ours
+            file = terms.pop("license_link")
+            terms |= {"license_link": f"https://huggingface.co/{name}/blob/{where['revision']}/{file}"} if where else {}
+        return terms if "license" in terms else {}
+
+    def _address(self) -> tuple[str, dict[str, str]]:
         if snapshot := SNAPSHOT.fullmatch(self.folder.as_posix()):
             where = {"revision": snapshot["commit"], "cache_dir": snapshot["cache"], "subfolder": snapshot["subfolder"]}
-            return load_tokenizer(str(self.identity()["id"]), **where)
-        return load_tokenizer(str(self.folder)) if self.folder.name else None
+            return str(self.identity()["id"]), where
+        return str(self.folder), {}
 
 
 def load_tokenizer(name: str, **where: Any) -> Any:

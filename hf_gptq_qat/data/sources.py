@@ -62,6 +62,23 @@ def hub_dataset(name: str) -> re.Match[str] | None:
     return None if like_a_file or os.path.exists(name) else HUB_DATASET.fullmatch(name)
 
 
+def hub_parts(source: Any, split: str) -> dict[str, str | None] | None:
+    """What may be published of a source: where it is on the Hub, if it is there."""
+    match = hub_dataset(source) if isinstance(source, str) else None
+    return match and {key: value or None for key, value in match.groupdict().items()} | {
+        "split": match["split"] or split
+    }
+
+
+def hub_name(parts: dict[str, str | None] | None) -> str | None:
+    """Undo `hub_parts`."""
+    if parts is None:
+        return None
+    return (
+        f"{parts['id']}{'@' + parts['revision'] if parts['revision'] else ''}:{parts['config'] or ''}:{parts['split']}"
+    )
+
+
 def _named_records(name: str, split: str) -> Iterable[Any]:
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):

@@ -1,9 +1,10 @@
 """Choose calibration, validation and test rows that share no text."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -13,11 +14,12 @@ from transformers import PreTrainedModel
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.data.rows import describe, tokenize
 from hf_gptq_qat.data.sampling import sample_rows
-from hf_gptq_qat.data.sources import Document, documents
+from hf_gptq_qat.data.sources import Document, documents, hub_parts
 
 SELF_SAMPLED = "self-sampled"
 HELD_OUT = "held out from dataset"
 POOL = 4  # read this many times the rows that are needed, and choose among them
+EXTRA_SHARE = 1 / 3  # self-sampled rows that QAT adds for each of the user's
 PASSAGE = 32  # tokens in a row that two texts do not share by chance
 
 
@@ -31,6 +33,8 @@ class Splits:
     validation_source: str = "none"
     extra: list[Tensor] = field(default_factory=list)
     """Self-sampled rows that are used beside the calibration rows."""
+    hub_datasets: dict[str, Any] = field(default_factory=dict)
+    """By the kind of source."""
 
     def describe(self) -> dict[str, Any]:
         parts = {
@@ -41,6 +45,7 @@ class Splits:
         }
         return {
             name: {"source": source, **describe(rows)}
+            | ({"dataset": self.hub_datasets[source]} if self.hub_datasets.get(source) else {})
             for name, (source, rows) in parts.items()
             if rows or name == "calibration"
         }
@@ -48,6 +53,12 @@ class Splits:
 
 def make_splits(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, dataset: Any, eval_dataset: Any) -> Splits:
     """The test rows are settled first, and are the same for every method. Calibration gives way to them."""
+    hub = dict.fromkeys(("dataset", HELD_OUT), hub_parts(dataset, "train"))
+    hub["eval_dataset"] = hub_parts(eval_dataset, "test")
+    return replace(_choose(model, tokenizer, recipe, dataset, eval_dataset), hub_datasets=hub)
+
+
+def _choose(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, dataset: Any, eval_dataset: Any) -> Splits:
     chance = random.Random(recipe.seed)
     test_texts: set[str] = set()
     test: list[Tensor] = []
@@ -90,8 +101,8 @@ def make_splits(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, dataset:
     calibration = _some(_apart_from(validation, pool), recipe.num_samples, chance)
     if not (calibration and validation):
         raise ValueError("there is too little distinct text to set validation rows aside; pass a larger dataset")
-    as_many_again = 0 if dataset is None else len(calibration)
-    count = as_many_again if recipe.extra_samples is None else recipe.extra_samples
+    usual = 0 if dataset is None else math.ceil(len(calibration) * EXTRA_SHARE)
+    count = usual if recipe.extra_samples is None else recipe.extra_samples
     extra = _apart_from(validation, sample(count, max(map(len, calibration)), "extra"))
     return Splits(calibration, test, source, test_source, validation, validation_source, extra)
 
@@ -102,16 +113,24 @@ def three_splits(
     """From a source each for `test`, `validation` and `train`, which give way in that order. None is self-sampled."""
     chance, chosen = random.Random(recipe.seed), dict[str, list[Tensor]]()
     for split in ("test", "validation", "train"):
-        if sources[split] is None:
-            pool = sample_rows(model, tokenizer, counts[split], recipe.max_length, recipe.seed, split)
-        else:
-            found = documents(sources[split], split)
-            pool = read_rows(found, model, tokenizer, recipe.max_length, POOL * counts[split], f"the {split} text")
+        pool = _pool(model, tokenizer, recipe, sources[split], split, counts[split])
         chosen[split] = _some(_apart_from(list(chain(*chosen.values())), pool), counts[split], chance)
         if not chosen[split]:
             raise ValueError(f"all of the {split} text is also in another split; pass three different texts")
     source = SELF_SAMPLED if sources["train"] is None else "dataset"
     return Splits(chosen["train"], chosen["test"], source, source, chosen["validation"], source)
+
+
+def drawn_test_rows(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, source: Any) -> list[Tensor]:
+    """The test rows of `three_splits`."""
+    pool = _pool(model, tokenizer, recipe, source, "test", recipe.eval_samples)
+    return _some(pool, recipe.eval_samples, random.Random(recipe.seed))
+
+
+def _pool(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, source: Any, split: str, count: int) -> list[Tensor]:
+    if source is None:
+        return sample_rows(model, tokenizer, count, recipe.max_length, recipe.seed, split)
+    return read_rows(documents(source, split), model, tokenizer, recipe.max_length, POOL * count, f"the {split} text")
 
 
 def read_rows(

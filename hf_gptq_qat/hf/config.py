@@ -7,7 +7,7 @@ from typing import Any, Self
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from hf_gptq_qat.artifacts.layout import FORMAT_VERSION, MARKER
+from hf_gptq_qat.artifacts.layout import MARKER, check_version
 from hf_gptq_qat.core.recipe import Recipe
 
 QUANT_METHOD = "hf_gptq_qat"
@@ -50,11 +50,7 @@ class CheckpointConfig(GptqQatConfig):
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], *_: Any, **__: Any) -> Self:
         marker = config_dict[MARKER]
-        if marker["format_version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"this checkpoint has format_version {marker['format_version']}, and this release reads up to "
-                f"{FORMAT_VERSION}: upgrade hf_gptq_qat"
-            )
+        check_version(marker["format_version"])
         # A later release may record more settings without changing how the weights are read.
         known = Recipe().settings()
         return cls(**{name: value for name, value in marker["recipe"].items() if name in known}, stored=config_dict)

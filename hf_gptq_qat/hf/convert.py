@@ -71,8 +71,7 @@ def _pack(model: Any, start: Start, pack: Callable[[Any], None], reference: Any,
         return model
     layers = {name: {"group_size": layer.group_size, "fallbacks": []} for name, layer in packed_layers(model).items()}
     outcome = Outcome(data, layers, start.left_in_float, figures, training, observed)
-    base_model = earlier["base_model"] if earlier else quantizer.origin.identity()
-    manifest = build_manifest(model, base_model, config, outcome, time.perf_counter() - started)
+    manifest = build_manifest(model, earlier or quantizer.origin, config, outcome, time.perf_counter() - started)
     quantizer.adopt(model, config, manifest | {"fine_tuning": "qat"})
     warn_if_failed(manifest)
     return model

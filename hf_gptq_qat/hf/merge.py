@@ -35,7 +35,7 @@ def merge(wrapped: Any, settings: dict[str, Any]) -> Any:
         plan = Plan(find_blocks(model), schemes, earlier.get("left_in_float", {}))
         outcome = quantize(model, plan, config, splits)
     outcome = replace(outcome, layers=earlier.get("layers", {}) | outcome.layers)
-    manifest = build_manifest(model, earlier["base_model"], config, outcome, time.perf_counter() - started)
+    manifest = build_manifest(model, earlier, config, outcome, time.perf_counter() - started)
     quantizer.adopt(model, config, manifest | {"fine_tuning": "adapter"})
     warn_if_failed(manifest)
     return model

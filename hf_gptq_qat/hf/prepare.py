@@ -68,5 +68,4 @@ def _from_packed(model: Any, given: GptqQatConfig) -> Start:
         make_trainable(model, name, layer.values(), layer.packed.unpack().grid, layer.scheme(config), config)
     # To transformers it is now an ordinary float model, which `Trainer` saves and resumes as any other.
     quantizer.remove_quantization_config(model)
-    del model.quantization_manifest
     return Start(quantizer, config, manifest.get("left_in_float", {}), manifest)

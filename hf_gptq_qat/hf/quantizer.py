@@ -16,7 +16,7 @@ from transformers.quantizers.base import HfQuantizer
 from hf_gptq_qat.artifacts.layout import stock_config, stored_state
 from hf_gptq_qat.artifacts.load import place_empty_layers, settle_layers
 from hf_gptq_qat.artifacts.manifest import METADATA_KEY, Manifest, build_manifest, read_embedded
-from hf_gptq_qat.artifacts.save import save_checkpoint
+from hf_gptq_qat.artifacts.save import push_checkpoint, save_checkpoint
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.data.origin import Origin, load_tokenizer
 from hf_gptq_qat.data.splits import make_splits
@@ -65,7 +65,7 @@ class GptqQatQuantizer(HfQuantizer):
             check_model(model, trains=config.method == "qat")
             splits = make_splits(model, self.tokenizer, config, config.dataset, config.eval_dataset)
             outcome = quantize(model, make_plan(model, config), config, splits)
-        manifest = build_manifest(model, self.origin.identity(), config, outcome, time.perf_counter() - started)
+        manifest = build_manifest(model, self.origin, config, outcome, time.perf_counter() - started)
         self.adopt(model, config, manifest)
         warn_if_failed(manifest)
         return model
@@ -84,8 +84,13 @@ class GptqQatQuantizer(HfQuantizer):
         model.config.quantization_config = self.quantization_config
         model.hf_quantizer, model.is_quantized, model.quantization_method = self, True, QUANT_METHOD
         model.quantization_manifest = manifest
-        # No hook is told where a model is saved, so the method itself is replaced, on this instance alone.
-        model.save_pretrained = partial(save_checkpoint, model)
+        # No hook is told where a model is saved, so the methods themselves are replaced, on this instance alone.
+        model.save_pretrained, model.push_to_hub = partial(save_checkpoint, model), partial(push_checkpoint, model)
+
+    def remove_quantization_config(self, model: Any) -> None:
+        """Undo `adopt`."""
+        super().remove_quantization_config(model)
+        del model.save_pretrained, model.push_to_hub, model.quantization_manifest
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -105,7 +110,6 @@ class GptqQatQuantizer(HfQuantizer):
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # saving turns config.dtype into a string
         unpack_layers(model, packed_layers(model), dtype)
-        del model.save_pretrained, model.quantization_manifest
         return model if model.dtype == dtype else model.to(dtype)
 
     def is_serializable(self) -> bool:

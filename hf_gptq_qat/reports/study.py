@@ -91,8 +91,8 @@ def run_study(study: Study, enter: Callable[[str], None]) -> dict[str, Any]:
     training = {"steps": best["steps"], "loss": study.loss, "candidates": candidates}
     evaluation = {"text": splits.test_source, **figures}
     outcome = Outcome(splits.describe(), layers, plan.left_in_float, evaluation, training, observed_batches)
-    manifest = build_manifest(model, study.quantizer.origin.identity(), config, outcome, time.perf_counter() - started)
-    study.quantizer.adopt(model, config, manifest)
+    manifest = build_manifest(model, study.quantizer.origin, config, outcome, time.perf_counter() - started)
+    study.quantizer.adopt(model, config, manifest | {"study": {"start": study.start}})
     return {
         "float": {"test_nll": figures["float_nll"]},
         "baselines": baselines,

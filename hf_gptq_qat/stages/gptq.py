@@ -15,7 +15,9 @@ from hf_gptq_qat.core.solver import refit_scales, solve, solve_by_rows, stack_ro
 from hf_gptq_qat.kernels import column_rounder
 
 CORRECTION = 0.8  # the most of the inherited error that a layer cancels
-OWN_DAMP = 15  # each column is also damped by this many times `damp` of its own diagonal, which helps on other text
+# Each column is also damped by this many times `damp` of its own diagonal, which helps on other text.
+# QAT needs less, as it calibrates on some other text.
+OWN_DAMP = {"gptq": 15, "qat": 5}
 SWEEPS = 2
 OUTPUT_DAMP = 0.3  # of each output's own diagonal
 ROW_PARTS = 16
@@ -36,7 +38,7 @@ def gptq(
     Given `shrink_inputs`, which must divide each input channel by a factor, a lone layer's columns are balanced.
     """
     hessian = moments.hessian()
-    hessian.diagonal().mul_(1 + OWN_DAMP * recipe.damp)
+    hessian.diagonal().mul_(1 + OWN_DAMP[recipe.method] * recipe.damp)
     curvature = factorize(hessian, recipe.damp, recipe.act_order)
     if curvature is None:
         return

@@ -52,7 +52,7 @@ def test_saving_again_replaces_ours_and_keeps_the_rest(model, llama, tmp_path):
     assert [file.name for file in tmp_path.glob("model*")] == ["model.safetensors"]
     assert (tmp_path / "notes.txt").read_text() == "mine"
     card = (tmp_path / "README.md").read_text()
-    assert card.startswith("Mine, above.") and card.endswith("Mine, below.")
+    assert "---\n\nMine, above.\n" in card and card.endswith("Mine, below.\n")
     assert "INT8" in card and "INT4" not in card
 
 

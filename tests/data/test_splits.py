@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -83,4 +85,7 @@ def test_qat_keeps_validation_apart_and_adds_sampled_rows(split, dataset):
     parts = [as_set(rows) for rows in (splits.calibration, splits.extra, splits.validation, splits.test)]
     assert len(set.union(*parts)) == sum(map(len, parts))
     assert parts[3] == as_set(split(dataset).test)
-    assert (len(splits.validation), len(splits.extra)) == (4, 0 if dataset is None else len(splits.calibration))
+    assert (len(splits.validation), len(splits.extra)) == (
+        4,
+        0 if dataset is None else math.ceil(len(splits.calibration) / 3),
+    )

@@ -1,0 +1,15 @@
+"""An ordinary float checkpoint whose weights lie on the grid."""
+
+from pathlib import Path
+from typing import Any
+
+
+def objection(model: Any) -> None:
+    """It holds any weight."""
+
+
+def write(model: Any, folder: Path) -> None:
+    tokenizer = model.hf_quantizer.tokenizer
+    model.dequantize().save_pretrained(folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
