@@ -42,7 +42,7 @@ def test_dense_is_a_plain_model_with_the_same_values(run, llama):
     ],
 )
 def test_transformers_reads_the_gguf_as_the_same_model(run, saved_model, kind, settings, stored):
-    source = saved_model(kind, tie_word_embeddings=kind == "llama", head_dim=32)
+    source = saved_model(kind, tie_word_embeddings=kind == "llama", head_dim=128 if kind == "qwen3" else 32)
     model = exported(run, source, "gguf", "new.gguf", **settings)
     kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader("new.gguf").tensors}
     assert kinds["blk.1.attn_q.weight"] == stored

@@ -49,10 +49,10 @@ def render_card(
         tags = [*_listed(card.metadata.get("tags")), *_listed(tags)]
         metadata = owners.metadata | card.metadata
         owners = Owners(metadata, _both(card.above, owners.above), _both(card.below, owners.below))
-    metadata = _metadata(manifest, owners.metadata, repo_id)
-    metadata["tags"] = list(dict.fromkeys(map(str, [*TAGS, *_listed(tags)])))
+    tags = list(dict.fromkeys(map(str, [*TAGS, *_listed(tags)])))
+    metadata = _metadata(manifest, owners.metadata | {"tags": tags}, repo_id)
     parts = [
-        f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---",
+        f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---",
         owners.above,
         f"{START}\n{render_body(manifest, repo_id, revision)}{END}",
         owners.below,
