@@ -13,17 +13,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from hf_gptq_qat.core.recipe import Recipe
+from hf_gptq_qat.data.examples import add_targets
 from hf_gptq_qat.data.origin import load_tokenizer
-from hf_gptq_qat.data.rows import vocabulary_size
-from hf_gptq_qat.data.sources import documents
-from hf_gptq_qat.data.splits import SELF_SAMPLED, read_rows, sample_test_rows
+from hf_gptq_qat.data.rows import size, vocabulary_size
+from hf_gptq_qat.data.splits import SELF_SAMPLED, read_documents, read_rows, sample_test_rows
 from hf_gptq_qat.kernels.cpu_dense import fast_products
 from hf_gptq_qat.model.checks import blame_overflow
 from hf_gptq_qat.model.head import Head, head_inputs
 from hf_gptq_qat.model.layers import packed_layers
+from hf_gptq_qat.model.task import UNLABELLED, Batch, Task, as_batch, targets_of, task_of
 from hf_gptq_qat.progress import progress
 
 Scorer = Callable[[PreTrainedModel], dict[str, Any]]
@@ -31,7 +32,7 @@ Scorer = Callable[[PreTrainedModel], dict[str, Any]]
 
 @dataclass(frozen=True)
 class Recording:
-    """The input of a model's head at each position of each row that has a next token."""
+    """The input of a model's head at each scored position of each row."""
 
     head: Head
     states: list[Tensor]
@@ -62,7 +63,9 @@ def evaluate(
         if dataset is None:
             rows = sample_test_rows(writer, tokenizer, recipe)
         else:
-            rows = read_rows(documents(dataset, "test"), model, tokenizer, max_length, eval_samples, "dataset")
+            found = read_documents(dataset, "test", model)
+            rows = read_rows(found, model, tokenizer, max_length, eval_samples, "dataset")
+            rows = add_targets(writer, tokenizer, rows, seed)
         baseline = None if reference is None else record(reference, rows, "Running the reference")
         figures = score(rows, record(model, rows, "Running the model"), baseline)
     return {"text": SELF_SAMPLED if dataset is None else "dataset", **figures}
@@ -70,8 +73,10 @@ def evaluate(
 
 def load_reference(reference: Any, model: PreTrainedModel) -> PreTrainedModel:
     if isinstance(reference, str | os.PathLike):
-        reference = AutoModelForCausalLM.from_pretrained(reference, dtype=model.dtype, device_map=model.device)
-    if vocabulary_size(reference) != vocabulary_size(model):
+        reference = type(model).from_pretrained(reference, dtype=model.dtype, device_map=model.device)
+    if task_of(reference) is not task_of(model):
+        raise ValueError(f"the model is a {type(model).__name__}, and its reference a {type(reference).__name__}")
+    if model.main_input_name == "input_ids" and vocabulary_size(reference) != vocabulary_size(model):
         raise ValueError("the model and its reference have different vocabularies")
     return reference
 
@@ -99,13 +104,13 @@ def inference(model: PreTrainedModel) -> Iterator[None]:
             module.training = True
 
 
-def scorer(reference: PreTrainedModel, rows: list[Tensor]) -> Scorer:
+def scorer(reference: PreTrainedModel, rows: list[Batch]) -> Scorer:
     """Record `reference` as it is now, and give a function that scores any model against that: itself later, say."""
     baseline = record(reference, rows, "Running the float model")
     return lambda model: score(rows, record(model, rows, "Running the quantized model"), baseline)
 
 
-def record(model: PreTrainedModel, rows: list[Tensor], description: str) -> Recording:
+def record(model: PreTrainedModel, rows: list[Batch], description: str) -> Recording:
     states: list[Tensor] = []
     layers = packed_layers(model).values()
     for layer in layers:
@@ -113,23 +118,25 @@ def record(model: PreTrainedModel, rows: list[Tensor], description: str) -> Reco
 
     with progress(description, len(rows), "row") as bar:
         for row in rows:
-            ids = row[None].to(model.device)
-            states.append(head_inputs(model, ids).cpu())
+            batch = as_batch(row, model.device)
+            states.append(head_inputs(model, batch).cpu())
             if not states[-1].isfinite().all():
-                blame_overflow(model, ids)
+                blame_overflow(model, batch)
             bar.update()
     kernels = {name.rpartition(".")[2] for layer in layers for name in layer.kernels_run}
-    return Recording(Head(model), states, sorted(kernels))
+    return Recording(Head(model, as_batch(min(rows, key=size), model.device)), states, sorted(kernels))
 
 
-def score(rows: list[Tensor], recording: Recording, baseline: Recording | None) -> dict[str, Any]:
-    """Means over tokens, with 95% intervals."""
+def score(rows: list[Batch], recording: Recording, baseline: Recording | None) -> dict[str, Any]:
+    """Means over scored positions, with 95% intervals."""
+    if recording.head.task is Task.VECTORS:
+        return _score_vectors(recording, baseline) | {"kernels": recording.kernels}
     with progress("Scoring", len(rows), "row") as bar:
         sums = []
         for index, row in enumerate(rows):
             sums.append(_row_sums(row, index, recording, baseline))
             bar.update()
-    tokens, nll, float_nll, kl, agreed = torch.stack(sums).T
+    tokens, nll, float_nll, kl, agreed, unlabelled = torch.stack(sums).T
 
     def mean(values: Tensor) -> float:
         return float(values.sum() / tokens.sum())
@@ -141,13 +148,15 @@ def score(rows: list[Tensor], recording: Recording, baseline: Recording | None) 
         "quantized_perplexity": _perplexity(mean(nll)),
         "quantized_nll_interval": _interval(nll, tokens),
     }
+    if unlabelled.any():
+        figures["unlabelled"] = int(unlabelled.sum())
     if baseline is not None:
         figures |= {
             "float_nll": mean(float_nll),
             "float_perplexity": _perplexity(mean(float_nll)),
             "nll_ratio": float(nll.sum() / float_nll.sum()),
             "nll_ratio_interval": _interval(nll, float_nll),
-            "kl": mean(kl),
+            "kl": max(0.0, mean(kl)),  # rounding can take a tiny one below zero
             "kl_interval": _interval(kl, tokens),
             "top1_agreement": mean(agreed),
         }
@@ -155,28 +164,59 @@ def score(rows: list[Tensor], recording: Recording, baseline: Recording | None) 
 
 
 def decide(figures: dict[str, Any], max_nll_ratio: float) -> dict[str, Any]:
-    passed = figures["nll_ratio"] <= max_nll_ratio
-    reason = f"the NLL is {figures['nll_ratio']:.3f} times the float model's, and the limit is {max_nll_ratio:g}"
+    if "relative_error" in figures:
+        passed = figures["relative_error"] <= max_nll_ratio - 1
+        reason = (
+            f"the outputs' relative error is {figures['relative_error']:.4f}, and the limit is {max_nll_ratio - 1:g}"
+        )
+    else:
+        passed = figures["nll_ratio"] <= max_nll_ratio
+        reason = f"the NLL is {figures['nll_ratio']:.3f} times the float model's, and the limit is {max_nll_ratio:g}"
     return {"passed": passed, "verdict": "pass" if passed else "fail", "reason": reason, "max_nll_ratio": max_nll_ratio}
 
 
-def _row_sums(row: Tensor, index: int, recording: Recording, baseline: Recording | None) -> Tensor:
-    """Tokens, NLL, the baseline's NLL, KL from the baseline, and top-1 agreements."""
-    sums = torch.tensor([len(row) - 1, 0, 0, 0, 0], dtype=torch.float64)
+def _score_vectors(recording: Recording, baseline: Recording | None) -> dict[str, Any]:
+    """Embeddings and scores have no likelihood: the measure is their squared error over their squared norm."""
+    if baseline is None:
+        raise ValueError("this model's outputs can only be compared: pass the float model as the reference")
+    pairs = zip(recording.states, baseline.states, strict=True)
+    errors, norms = torch.tensor([[(q.double() - p).square().sum(), p.double().square().sum()] for q, p in pairs]).T
+    return {
+        "rows": len(errors),
+        "tokens": sum(map(len, recording.states)),
+        "relative_error": float(errors.sum() / norms.sum()),
+        "relative_error_interval": _interval(errors, norms),
+    }
+
+
+def _row_sums(row: Batch, index: int, recording: Recording, baseline: Recording | None) -> Tensor:
+    """Positions, NLL, the baseline's NLL, KL from the baseline, top-1 agreements, and positions with no label."""
+    count, labels = len(recording.states[index]), targets_of(row)
+    labels = torch.full((count,), UNLABELLED) if labels is None else labels
+    sums = torch.tensor([count, 0, 0, 0, 0, (labels < 0).sum()], dtype=torch.float64)
+    if sums[5] and baseline is None:
+        raise ValueError("rows with no labels can only be compared: pass the float model as the reference")
     float_chunks = None if baseline is None else _log_probabilities(baseline, index)
     done = 0
     for q in _log_probabilities(recording, index):
-        targets = row[done + 1 : done + 1 + len(q), None].to(q.device)
+        targets = labels[done : done + len(q)].to(q.device)
         done += len(q)
-        sums[1] -= q.gather(1, targets).sum().item()
+        p = q if float_chunks is None else next(float_chunks).to(q.device)
+        sums[1] += _surprise(q, targets, p)
         if float_chunks is not None:
-            p = next(float_chunks).to(q.device)
-            sums[2] -= p.gather(1, targets).sum().item()
+            sums[2] += _surprise(p, targets, p)
             sums[3] += (p - q).mul_(p.exp()).nansum().item()  # NaN where both rule a token out
             sums[4] += (p.max(1).indices == q.max(1).indices).sum().item()
     if not sums.isfinite().all():
-        blame_overflow(recording.head.model, row[None].to(recording.head.model.device))
+        blame_overflow(recording.head.model, as_batch(row, recording.head.model.device))
     return sums
+
+
+def _surprise(log_probabilities: Tensor, targets: Tensor, reference: Tensor) -> float:
+    """The summed NLL. Where there is no label, its mean over labels drawn from the reference."""
+    known = targets >= 0
+    labelled = log_probabilities.gather(1, targets.clamp(min=0)[:, None])[known].sum()
+    return -float(labelled + (reference[~known].exp() * log_probabilities[~known]).nansum())
 
 
 def _log_probabilities(recording: Recording, index: int) -> Iterator[Tensor]:

@@ -11,6 +11,7 @@ from hf_gptq_qat.data.rows import shuffled_batches
 from hf_gptq_qat.model.checks import NotFinite
 from hf_gptq_qat.model.head import head_inputs
 from hf_gptq_qat.model.layers import packed_layers, put_layers
+from hf_gptq_qat.model.task import Batch
 from hf_gptq_qat.model.trainable import make_trainable, pack_trained
 from hf_gptq_qat.progress import progress
 from hf_gptq_qat.stages.distill import Lesson, train
@@ -18,13 +19,13 @@ from hf_gptq_qat.stages.distill import Lesson, train
 Candidate = dict[str, Any]
 
 
-def make_lessons(model: PreTrainedModel, rows: list[Tensor], recipe: Recipe, distill: bool = True) -> list[Lesson]:
+def make_lessons(model: PreTrainedModel, rows: list[Batch], recipe: Recipe, distill: bool = True) -> list[Lesson]:
     """The batches that the longest budget needs. Call it on the float model, which is then not needed again."""
     batches = shuffled_batches(rows, model.device, recipe.seed)[: max(recipe.budgets)]
     lessons = []
     with progress("Running the teacher", len(batches), "batch") as bar:
-        for ids in batches:
-            lessons.append(Lesson(ids, head_inputs(model, ids).cpu() if distill else None))
+        for batch in batches:
+            lessons.append(Lesson(batch, head_inputs(model, batch).cpu() if distill else None))
             bar.update()
     return lessons
 
@@ -64,6 +65,8 @@ def choose_budget(
 
 
 def brief(figures: dict[str, Any]) -> dict[str, float]:
+    if "relative_error" in figures:
+        return {"relative_error": figures["relative_error"]}
     return {
         "nll": figures["quantized_nll"],
         "kl": figures["kl"],

@@ -14,7 +14,7 @@ def test_the_script_prints_json_and_nothing_but_progress_besides(llama, tmp_path
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == json.loads((tmp_path / "quantization_manifest.json").read_text())
     lines = [line for line in done.stderr.splitlines() if line.strip()]
-    assert lines and all(line.startswith(("Sampling", "Running", "Quantizing", "Scoring")) for line in lines)
+    assert lines and all(line.startswith(("Expect", "Sampling", "Running", "Quantizing", "Scoring")) for line in lines)
 
 
 def test_flags_reach_the_recipe_and_the_table_is_printed(run, llama):

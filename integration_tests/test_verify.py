@@ -92,7 +92,7 @@ def test_a_false_claim_is_caught_by_the_text_alone(run, llama):
         ("llama", {"intermediate_size": 256}, {"group_size": 32}, [], [1, 2, 4]),
         ("llama", {"intermediate_size": 256}, {"ignore": ["k_proj"]}, ["Marlin"], [1, 2]),
         ("llama", {}, {"group_size": 16, "bits": 8}, ["Marlin", "gguf"], [1, 2, 4]),
-        ("gpt_bigcode", {}, {}, ["compressed-tensors", "gguf"], [1]),
+        ("gpt_bigcode", {}, {}, ["gguf"], [1]),
     ],
 )
 def test_runtimes_and_parallel_sizes(run, saved_model, kind, sizes, settings, unfit, parallel):

@@ -35,7 +35,7 @@ def test_starved_calibration_gives_a_sound_model(llama, dataset, damp):
     model = quantized(llama, dataset=dataset, eval_dataset=None, damp=damp, max_length=32)
     assert kl(model) < 3 * kl(quantized(llama, method="rtn", dataset=None, eval_dataset=None, max_length=32))
     fallbacks = model.quantization_manifest["layers"]["model.layers.0.mlp.down_proj"]["fallbacks"]
-    assert any("damping raised" in note for note in fallbacks) == (damp == 0)
+    assert any("damping raised" in note for note in fallbacks)
 
 
 def test_dead_inputs_fall_back_and_say_so(tmp_path):

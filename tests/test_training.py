@@ -84,7 +84,7 @@ def test_gradients_through_the_head_are_the_models_own(saved_model, kind, settin
     model, ids = AutoModelForCausalLM.from_pretrained(saved_model(kind, **settings)), token_rows(3, 40)
     weight = model.model.layers[0].mlp.up_proj.weight
     (wanted,) = torch.autograd.grad(model(ids).logits[:, :-1].square().sum(), weight)
-    Head(model).backpropagate(ids, lambda logits, _: 2 * logits)
+    Head(model, ids).backpropagate(ids, lambda logits, _: 2 * logits)
     torch.testing.assert_close(weight.grad, wanted, atol=1e-4 * float(wanted.abs().max()), rtol=0)
 
 
@@ -92,7 +92,7 @@ def test_sensitivity_at_the_logits_is_the_hessian_of_kl(llama):
     model, ids = AutoModelForCausalLM.from_pretrained(llama), torch.full((400, 2), 7)
     gradients = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(OutputMoments, "add", lambda _, gradient: gradients.append(gradient[::2]))
+        patch.setattr(OutputMoments, "add", lambda _, gradient, batch: gradients.append(gradient[::2]))
         measure_sensitivity(model, ["model.norm"], [ids] * 4, seed=0)
     p, head = model(ids[:1]).logits[0, 0].softmax(0).detach(), model.lm_head.weight.detach()
     wanted, found = head.T @ (p.diag() - p.outer(p)) @ head, torch.cat(gradients).T @ torch.cat(gradients) / 1600

@@ -9,8 +9,10 @@ from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from hf_gptq_qat.artifacts.card_body import hub_base, render_body
 from hf_gptq_qat.artifacts.manifest import Manifest
+from hf_gptq_qat.artifacts.summary import unit
 from hf_gptq_qat.data.origin import LICENSE_KEYS
 from hf_gptq_qat.data.splits import HELD_OUT, SELF_SAMPLED
+from hf_gptq_qat.model.task import Task
 
 CARD_FILE = "README.md"
 START, END = "<!-- hf_gptq_qat: start -->", "<!-- hf_gptq_qat: end -->"
@@ -20,6 +22,7 @@ MEASURED_BY = {"measured_by": "hf_gptq_qat"}
 METRICS = {
     "quantized_nll": ("nll", "NLL, nats a token"),
     "quantized_perplexity": ("perplexity", "Perplexity"),
+    "relative_error": ("relative_error", "Squared error of the outputs, over their squared norm"),
     "kl": ("kl", "KL from the float model, nats a token"),
 }
 
@@ -105,7 +108,7 @@ def _metadata(manifest: Manifest, owners: dict[str, Any], repo_id: str | None) -
 
 def _result(manifest: Manifest) -> dict[str, Any]:
     figures, text = manifest["evaluation"], manifest["data"]["test"]
-    hub, tokens = text.get("dataset"), f"{figures['tokens']:,} tokens"
+    hub, tokens = text.get("dataset"), f"{figures['tokens']:,} {unit(figures)}"
     if hub:
         held_out = ", held out from calibration" if text["source"] == HELD_OUT else ""
         where = {key: hub[key] for key in ("config", "split", "revision") if hub[key]}
@@ -115,7 +118,11 @@ def _result(manifest: Manifest) -> dict[str, Any]:
     else:
         dataset = {"name": f"{tokens} of the owner's text (not a benchmark)", "type": "custom"}
     return {
-        "task": {"type": "text-generation"},
+        "task": {"type": manifest.get("task", Task.CAUSAL.value)},
         "dataset": dataset | {"args": MEASURED_BY},
-        "metrics": [{"type": kind, "name": name, "value": figures[key]} for key, (kind, name) in METRICS.items()],
+        "metrics": [
+            {"type": kind, "name": name, "value": figures[key]}
+            for key, (kind, name) in METRICS.items()
+            if key in figures
+        ],
     }

@@ -42,11 +42,17 @@ def render_body(manifest: Manifest, repo_id: str | None, revision: str | None) -
             recipe["group_size"], f"groups of {recipe['group_size']}"
         ),
         calibration=", and ".join(_text(data[split]) for split in ("calibration", "extra") if _used(data, split)),
+        loader=_loader(manifest),
         location=repo_id or FOLDER,
         arguments=json.dumps(repo_id or FOLDER) + (f", revision={json.dumps(revision)}" if revision else ""),
         needs_plugin=STOCK not in manifest.get("runtimes", [STOCK]),
         command=_command(manifest),
     )
+
+
+def _loader(manifest: Manifest) -> str:
+    name = manifest.get("model_class", "ForCausalLM")
+    return "AutoModelForCausalLM" if name.endswith(("ForCausalLM", "LMHeadModel")) or not name.isidentifier() else name
 
 
 def _used(data: dict[str, Any], split: str) -> bool:

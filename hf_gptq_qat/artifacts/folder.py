@@ -22,8 +22,17 @@ MODEL_FILES = (
 )
 
 
+def _nearest(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
+
+
+def check_space(folder: Path, needed: int) -> None:
+    if (free := shutil.disk_usage(_nearest(folder)).free) < needed:
+        raise OSError(f"{folder} needs {needed / 1e6:,.0f} MB, and its disk has {free / 1e6:,.0f} MB free")
+
+
 def check_writable(folder: Path) -> None:
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    nearest = _nearest(folder)
     if not nearest.is_dir():
         raise NotADirectoryError(f"{nearest} is a file, not a folder")
     if not os.access(nearest, os.W_OK):

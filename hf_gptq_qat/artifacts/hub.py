@@ -15,6 +15,7 @@ from transformers.utils import CONFIG_NAME
 
 from hf_gptq_qat.artifacts.card import CARD_FILE, read_card, render_card
 from hf_gptq_qat.artifacts.manifest import MANIFEST_FILE, UNEVALUATED, Manifest, manifest_text, read_manifest, sha256
+from hf_gptq_qat.data.origin import PROCESSOR_FILES
 
 WEIGHT_FILES = (
     "model.safetensors",
@@ -34,6 +35,7 @@ TOKENIZER_FILES = (
     "vocab.json",
     "vocab.txt",
     "merges.txt",
+    *PROCESSOR_FILES,
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 )

@@ -6,27 +6,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_gptq_qat.artifacts.stock import misreading
 from hf_gptq_qat.core.fake_quant import INPUT_BITS
 from hf_gptq_qat.core.grid import Grid, QuantizedWeight
 from hf_gptq_qat.core.packing import PackedWeight, pack, unpack
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.model.layers import float_layers, packed_layers
+from hf_gptq_qat.model.mixtures import split_modules
 from hf_gptq_qat.nn.linear import PackedLayer
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MARKER = "hf_gptq_qat"
 
 # Stock transformers reads Conv1D layers only with `dequantize`, and only from 5.23 on, which then never looks
 # at the targets. Earlier releases would give random weights and no error; this pattern, which is not a valid
 # one, stops them with its own text.
 CONV1D_TARGETS = ["Conv1D", "re:(?P<to load this model, import hf_gptq_qat or use transformers 5.23 or later>)"]
+PLUGIN_ONLY = "re:(?P<to load this model, import hf_gptq_qat first>)"
+EXPERT_TARGET = r"re:.*experts\.\d+\.\w+$"
 
 INPUT_ARGUMENTS = {"num_bits": INPUT_BITS, "type": "int", "symmetric": True, "dynamic": False, "strategy": "tensor"}
 
 
-def format_version(recipe: Recipe) -> int:
-    """The lowest that describes the checkpoint. A reader of version 1 would ignore input scales."""
-    return 2 if recipe.activation_bits else 1
+def format_version(recipe: Recipe, model: nn.Module) -> int:
+    """The lowest that describes the checkpoint. A reader of version 1 would ignore input scales, and of 2 experts."""
+    return 3 if split_modules(model) else 2 if recipe.activation_bits else 1
 
 
 def check_version(version: int) -> None:
@@ -37,23 +41,35 @@ def check_version(version: int) -> None:
         )
 
 
-def stock_config(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
+def stock_config(model: nn.Module, recipe: Recipe, expand: bool) -> dict[str, Any]:
     """The `quantization_config` of config.json, with a marker that tells our loader the rest."""
-    layers = packed_layers(model)
+    layers, experts = packed_layers(model), split_modules(model)
+    in_experts = tuple(f"{name}." for name in experts)
     by_size = defaultdict(list)
     for name, layer in layers.items():
-        by_size[layer.group_size].append(name)
+        if not name.startswith(in_experts):
+            by_size[layer.group_size].append(name)
     transposed = any(layer.transposed for layer in layers.values())
     grouped = recipe.group_size not in (-1, "tensor")
 
     # The commonest size is given by class, and any other by name.
-    sizes = sorted(by_size, key=lambda size: -len(by_size[size])) if grouped else [max(by_size)]
-    targets = [CONV1D_TARGETS if transposed else ["Linear"], *(by_size[size] for size in sizes[1:])]
+    sizes = sorted(by_size, key=lambda size: -len(by_size[size])) if grouped else sorted(by_size)[-1:]
+    schemes = [
+        (by_size[size] if index else CONV1D_TARGETS if transposed else ["Linear"], size, recipe.symmetric)
+        for index, size in enumerate(sizes)
+    ]
+    if experts:
+        size = next(layer.group_size for name, layer in layers.items() if name.startswith(in_experts))
+        schemes.append(([PLUGIN_ONLY if misreading(model) else EXPERT_TARGET], size, True))
     # Left to guess the format of 8-bit weights with 8-bit inputs, the stock loader would not expect them packed.
     inputs = {"input_activations": INPUT_ARGUMENTS, "format": "pack-quantized"} if recipe.activation_bits else {}
     groups = {
-        f"group_{index}": {"targets": names, "weights": _weight_arguments(recipe, size, transposed), **inputs}
-        for index, (size, names) in enumerate(zip(sizes, targets, strict=True))
+        f"group_{index}": {
+            "targets": names,
+            "weights": _weight_arguments(recipe, size, symmetric, transposed),
+            **inputs,
+        }
+        for index, (names, size, symmetric) in enumerate(schemes)
     }
     return {
         "quant_method": "compressed-tensors",
@@ -61,16 +77,17 @@ def stock_config(model: nn.Module, recipe: Recipe) -> dict[str, Any]:
         "quantization_status": "compressed",
         "config_groups": groups,
         "ignore": list(float_layers(model)),
-        **({"dequantize": True} if transposed else {}),
+        **({"dequantize": True} if expand else {}),
         MARKER: {
-            "format_version": format_version(recipe),
+            "format_version": format_version(recipe, model),
             "recipe": recipe.settings(),
             "group_sizes": {name: layer.group_size for name, layer in layers.items()},
+            **({"experts": {name: module.projections for name, module in experts.items()}} if experts else {}),
         },
     }
 
 
-def _weight_arguments(recipe: Recipe, group_size: int, transposed: bool) -> dict[str, Any]:
+def _weight_arguments(recipe: Recipe, group_size: int, symmetric: bool, transposed: bool) -> dict[str, Any]:
     strategy: dict[str, Any]
     if recipe.group_size == "tensor":
         strategy = {"strategy": "tensor"}
@@ -80,7 +97,7 @@ def _weight_arguments(recipe: Recipe, group_size: int, transposed: bool) -> dict
         strategy = {"strategy": "channel"}
     else:
         strategy = {"strategy": "group", "group_size": group_size}
-    return {"num_bits": recipe.bits, "type": "int", "symmetric": recipe.symmetric, "dynamic": False, **strategy}
+    return {"num_bits": recipe.bits, "type": "int", "symmetric": symmetric, "dynamic": False, **strategy}
 
 
 def stored_as_is(layer: PackedLayer, recipe: Recipe) -> bool:
@@ -103,7 +120,7 @@ def to_stored(layer: PackedLayer, recipe: Recipe) -> dict[str, Tensor]:
         "weight_scale": scale.clone(memory_format=torch.contiguous_format),
         "weight_shape": torch.tensor(codes.shape, device=codes.device),
     }
-    if not recipe.symmetric:
+    if layer.weight_zero_point is not None:
         tensors["weight_zero_point"] = (zero.int() - 2 ** (layer.bits - 1)).to(torch.int8).contiguous()
     return tensors
 
@@ -120,7 +137,7 @@ def from_stored(layer: PackedLayer, recipe: Recipe) -> PackedWeight:
         scale, zero = scale.expand(len(codes), 1), zero.expand(len(codes), 1)
     else:
         scale, zero = scale.T, zero.T
-    return PackedWeight.of(QuantizedWeight(codes, Grid(scale, zero, layer.bits)), recipe.symmetric)
+    return PackedWeight.of(QuantizedWeight(codes, Grid(scale, zero, layer.bits)), layer.weight_zero_point is None)
 
 
 def stored_state(model: nn.Module, recipe: Recipe) -> dict[str, Tensor]:

@@ -1,7 +1,10 @@
 """Make a model ready to receive a checkpoint of ours, having checked that the tensors match its config."""
 
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -12,20 +15,23 @@ from hf_gptq_qat.artifacts.layout import from_stored, stored_as_is, to_stored
 from hf_gptq_qat.core.packing import PackedWeight
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.model.layers import matrix, pack_layer, packed_layers
+from hf_gptq_qat.model.mixtures import split_experts
+
+Headers = dict[str, tuple[str, list[int]]]
 
 SAFETENSORS_FLOATS = ("BF16", "F16", "F32", "F64")  # any will do, as loading casts them
 SAFETENSORS_INTEGERS = {torch.int8: "I8", torch.int32: "I32", torch.int64: "I64"}
 
 
-def place_empty_layers(
-    model: PreTrainedModel, recipe: Recipe, group_sizes: dict[str, int], files: Sequence[str]
-) -> None:
+def place_empty_layers(model: PreTrainedModel, recipe: Recipe, marker: dict[str, Any], files: Sequence[str]) -> None:
     """Swap in packed layers, still on the meta device, whose tensors have the shapes on disk."""
-    headers, names = _headers(files), dict(model.named_modules())
-    for saved_name, group_size in group_sizes.items():
-        name = saved_name if saved_name in names else _other_name(saved_name, f"{model.base_model_prefix}.")
+    headers, experts = read_headers(files), marker.get("experts", {})
+    in_experts = tuple(f"{name}." for name in experts)
+    split_experts(model, {_own_name(model, name): projections for name, projections in experts.items()})
+    for saved_name, group_size in marker["group_sizes"].items():
+        name, symmetric = _own_name(model, saved_name), recipe.symmetric or saved_name.startswith(in_experts)
         weight = matrix(model.get_submodule(name))
-        layer = pack_layer(model, name, PackedWeight.empty(weight, recipe.bits, group_size, recipe.symmetric))
+        layer = pack_layer(model, name, PackedWeight.empty(weight, recipe.bits, group_size, symmetric))
         for part, tensor in to_stored(layer, recipe).items():
             _check(f"{saved_name}.{part}", tensor, headers)
             layer.register_parameter(part, nn.Parameter(tensor, requires_grad=False))
@@ -36,6 +42,7 @@ def place_empty_layers(
         parent = model.get_submodule(name.rpartition(".")[0])
         if not parent._parameters and not parent._buffers:
             parent._is_hf_initialized = True  # type: ignore[assignment]
+    _check_the_rest(model, headers)
 
 
 def settle_layers(model: PreTrainedModel, recipe: Recipe) -> None:
@@ -51,13 +58,30 @@ def settle_layers(model: PreTrainedModel, recipe: Recipe) -> None:
         layer.round_inputs(layer.input_scale)
 
 
-def _other_name(name: str, prefix: str) -> str:
+def _check_the_rest(model: PreTrainedModel, headers: Headers) -> None:
+    """Another class than the one that was saved may have a head of its own, which is rightly missing."""
+    same_class = type(model).__name__ in (model.config.architectures or ())
+    optional = [*(model._keys_to_ignore_on_save or ()), *(model._keys_to_ignore_on_load_missing or ())]
+    tied = getattr(model, "all_tied_weights_keys", {})
+    present = {tied.get(name, name) for name in headers}
+    for name, tensor in model.state_dict().items():
+        excused = tied.get(name, name) in present or any(re.search(pattern, name) for pattern in optional)
+        if same_class and (name in headers or not excused):
+            _check(name, tensor, headers)
+
+
+def _own_name(model: PreTrainedModel, name: str) -> str:
     """A model with a head keeps its blocks under a prefix, and one from `AutoModel` does not."""
-    return name.removeprefix(prefix) if name.startswith(prefix) else prefix + name
+    prefix = f"{model.base_model_prefix}."
+    for candidate in (name, name.removeprefix(prefix), prefix + name):
+        with suppress(AttributeError):
+            model.get_submodule(candidate)
+            return candidate
+    raise ValueError(f"the checkpoint has a layer {name}, and {type(model).__name__} has none")
 
 
-def _headers(files: Sequence[str]) -> dict[str, tuple[str, list[int]]]:
-    headers: dict[str, tuple[str, list[int]]] = {}
+def read_headers(files: Sequence[str]) -> Headers:
+    headers: Headers = {}
     for file in files:
         if Path(file).suffix == ".safetensors":
             with safe_open(file, "pt") as shard:
@@ -66,7 +90,7 @@ def _headers(files: Sequence[str]) -> dict[str, tuple[str, list[int]]]:
     return headers
 
 
-def _check(name: str, expected: torch.Tensor, headers: dict[str, tuple[str, list[int]]]) -> None:
+def _check(name: str, expected: torch.Tensor, headers: Headers) -> None:
     """transformers would only log these faults, and the kernels would then read memory that is not theirs."""
     if name not in headers:
         raise ValueError(f"the checkpoint is damaged: {name} is missing")
@@ -75,6 +99,8 @@ def _check(name: str, expected: torch.Tensor, headers: dict[str, tuple[str, list
         raise ValueError(
             f"the checkpoint is damaged: {name} has shape {shape}, and its config needs {list(expected.shape)}"
         )
-    accepted = SAFETENSORS_FLOATS if expected.is_floating_point() else (SAFETENSORS_INTEGERS[expected.dtype],)
+    accepted = (
+        SAFETENSORS_FLOATS if expected.is_floating_point() else (SAFETENSORS_INTEGERS.get(expected.dtype, dtype),)
+    )
     if dtype not in accepted:
         raise ValueError(f"the checkpoint is damaged: {name} has type {dtype}, and its config needs {expected.dtype}")

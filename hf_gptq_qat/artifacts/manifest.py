@@ -13,11 +13,13 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_gptq_qat.artifacts.layout import check_version, format_version
-from hf_gptq_qat.artifacts.runtimes import PLUGIN, STOCK, stock_objection
+from hf_gptq_qat.artifacts.runtimes import PLUGIN, STOCK
+from hf_gptq_qat.artifacts.stock import stock_objection
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.data.origin import Origin
 from hf_gptq_qat.evaluation import decide
 from hf_gptq_qat.model.layers import packed_layers
+from hf_gptq_qat.model.task import task_of
 from hf_gptq_qat.pipeline import Outcome
 from hf_gptq_qat.version import __version__
 
@@ -35,14 +37,21 @@ def build_manifest(
     figures = outcome.evaluation
     if isinstance(source, Origin):
         source = {"base_model": source.identity(), "license": source.license()}
-    runtimes = [PLUGIN] if stock_objection(model) else [PLUGIN, STOCK]
+    runtimes = [PLUGIN] if stock_objection(model, recipe) else [PLUGIN, STOCK]
     return {
-        "format_version": format_version(recipe),
+        "format_version": format_version(recipe, model),
+        "model_class": type(model).__name__,
+        "task": task_of(model).value,
         "base_model": source["base_model"],
         "license": source.get("license", {}),
+        "unloaded_tensors": source.get("unloaded_tensors", []),
         "recipe": recipe.settings(),
         "data": outcome.data,
-        "size": {"float_bytes": float_bytes(model), "quantized_bytes": weight_bytes(model)},
+        "size": {
+            "float_bytes": float_bytes(model),
+            "quantized_bytes": weight_bytes(model),
+            "packed_share": packed_share(model),
+        },
         "evaluation": figures and {**figures, "weights_sha256": fingerprint(model)},
         "decision": decide(figures, recipe.max_nll_ratio) if figures else dict(UNEVALUATED),
         "runtimes": runtimes,
@@ -101,6 +110,14 @@ def float_bytes(model: nn.Module) -> int:
     return total
 
 
+def packed_share(model: nn.Module) -> float:
+    """Of the model's parameters."""
+    layers = packed_layers(model).values()
+    packed = sum(layer.out_features * layer.in_features for layer in layers)
+    parts = sum(part.numel() for layer in layers for name, part in layer.named_parameters() if name != "bias")
+    return packed / (packed + sum(part.numel() for part in model.parameters()) - parts)
+
+
 def fingerprint(model: nn.Module) -> str:
     digest = hashlib.sha256()
     for name, parameter in sorted(model.named_parameters()):
@@ -117,14 +134,14 @@ def still_true(manifest: Manifest, model: nn.Module) -> Manifest:
     return manifest | {"evaluation": None, "decision": dict(UNEVALUATED)}
 
 
-def read_embedded(shard: Path, recipe: Recipe) -> Manifest:
+def read_embedded(shard: Path, recipe: Recipe, model: nn.Module) -> Manifest:
     """The copy in a shard's metadata, which comes with the weights from the Hub. Other tools may strip it."""
     with safe_open(shard, "pt") as tensors:
         embedded = (tensors.metadata() or {}).get(METADATA_KEY)
     if embedded is not None:
         return json.loads(embedded)
     return {
-        "format_version": format_version(recipe),
+        "format_version": format_version(recipe, model),
         "base_model": {"id": None, "commit": None},
         "recipe": recipe.settings(),
         "evaluation": None,

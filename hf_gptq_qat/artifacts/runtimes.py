@@ -1,10 +1,7 @@
 """Which runtimes can load a checkpoint, and over how many devices, judged from its layers."""
 
-import copy
 from fnmatch import fnmatchcase
 from typing import Any
-
-import torch
 
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.model.layers import packed_layers
@@ -12,24 +9,6 @@ from hf_gptq_qat.model.layers import packed_layers
 PLUGIN, STOCK = "transformers with hf_gptq_qat", "transformers with compressed-tensors"
 FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 MARLIN_GROUPS = (-1, 32, 64, 128)
-
-
-def stock_objection(model: Any) -> str | None:
-    """Stock transformers initializes each module after loading, when a packed layer has no `weight` to read."""
-    layers = packed_layers(model)
-    if any(layer.transposed for layer in layers.values()):  # these it expands first
-        return None
-    with torch.device("meta"):
-        skeleton = type(model)(copy.deepcopy(model.config))
-    hollow = {skeleton.get_submodule(name) for name in layers}
-    for layer in hollow:
-        del layer.weight
-    try:
-        for module in set(skeleton.modules()) - hollow:
-            skeleton._init_weights(module)
-    except AttributeError:
-        return "this architecture reads the weight of a quantized layer when it is loaded"
-    return None
 
 
 def fusion_objection(model: Any) -> str | None:

@@ -1,5 +1,6 @@
 """`save_pretrained` and `push_to_hub` for a quantized model: weights, tokenizer, card and manifest, all or nothing."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -79,13 +80,31 @@ def _write(model: Any, folder: Path, options: dict[str, Any]) -> None:
         # Tensors keep the names that they have in memory, which are the ones in the config.
         options = {"max_shard_size": SHARD_SIZE, **options, "save_original_format": False}
         type(model).save_pretrained(model, new, **options)
+        for shard in new.glob("*.safetensors"):
+            _sort_metadata(shard)
         if tokenizer is not None:
             tokenizer.save_pretrained(new)
+        write_processor(model, new)
         for file in list(new.iterdir()):
             if file.name in users_own:
                 shutil.rmtree(file) if file.is_dir() else file.unlink()
         write_manifest(manifest, new)
         (new / CARD_FILE).write_text(render_card(manifest, read_card(folder)), "utf-8")
+
+
+def _sort_metadata(shard: Path) -> None:
+    """safetensors writes it in a random order, which would give the same model another hash at each save."""
+    with shard.open("rb+") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+        file.seek(8)
+        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(length))
+
+
+def write_processor(model: Any, folder: Path) -> None:
+    for name, content in model.hf_quantizer.processor_files.items():
+        (folder / name).write_bytes(content)
 
 
 def save_in_training(model: Any, save_directory: str | os.PathLike[str], *args: Any, **options: Any) -> None:

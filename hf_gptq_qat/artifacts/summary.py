@@ -19,6 +19,7 @@ def quality_rows(figures: dict[str, Any], size: dict[str, int] | None) -> list[l
         ["Perplexity", cell("float_perplexity", ".2f"), cell("quantized_perplexity", ".2f")],
         ["NLL ratio", "", cell("nll_ratio", ".3f")],
         ["KL from float", "", cell("kl", ".4f")],
+        ["Relative squared error", "", cell("relative_error", ".5f")],
         ["Top-1 agreement", "", cell("top1_agreement", ".1%")],
     ]
     if size is not None:
@@ -32,7 +33,13 @@ def measured_on(figures: dict[str, Any]) -> str:
         SELF_SAMPLED: "self-sampled text (written by the model itself, so not comparable with benchmarks)",
         "held out from dataset": "text held out from the calibration data",
     }
-    return f"Measured on {figures['tokens']:,} tokens of {texts.get(figures['text'], 'the given evaluation text')}."
+    text = texts.get(figures["text"], "the given evaluation text")
+    soft = " With no labels, the NLL is of the float model's own predictions." if figures.get("unlabelled") else ""
+    return f"Measured on {figures['tokens']:,} {unit(figures)} of {text}.{soft}"
+
+
+def unit(figures: dict[str, Any]) -> str:
+    return "rows" if figures["tokens"] == figures.get("rows") else "tokens"
 
 
 def verdict(decision: dict[str, Any]) -> str:

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import click
+import torch
 from click.core import ParameterSource
 
 from hf_gptq_qat import evaluation
 from hf_gptq_qat.artifacts.card import read_card
-from hf_gptq_qat.artifacts.folder import check_destination
+from hf_gptq_qat.artifacts.folder import check_destination, check_space
 from hf_gptq_qat.artifacts.hub import Upload, UploadError, check_access, push_folder
 from hf_gptq_qat.artifacts.manifest import read_manifest, weight_bytes
 from hf_gptq_qat.cli import output
-from hf_gptq_qat.cli.models import load, load_base_model, require_float
+from hf_gptq_qat.cli.models import choose_device, load, load_base_model, load_skeleton, require_float
 from hf_gptq_qat.cli.options import (
     GATE_FAILED,
     SOURCE,
@@ -32,6 +33,7 @@ from hf_gptq_qat.cli.study import study
 from hf_gptq_qat.core.recipe import QAT_FIELDS
 from hf_gptq_qat.data.origin import load_tokenizer
 from hf_gptq_qat.hf.config import GptqQatConfig
+from hf_gptq_qat.preflight import preflight
 from hf_gptq_qat.reports import compare as comparing
 from hf_gptq_qat.reports.plots import plot_comparison
 from hf_gptq_qat.version import __version__
@@ -53,6 +55,7 @@ for command in (study, push, verify, export):
 @data_options
 @recipe_options()
 @model_options
+@click.option("--dry-run", is_flag=True, help="Make the checks and print the plan, from the config alone.")
 @click.option("--push", "repo", metavar="REPO", help="Upload OUT to this Hub repo. The flags below go with it.")
 @click.option("--push-revision", metavar="BRANCH", help="The branch to push to.")
 @upload_options
@@ -63,6 +66,7 @@ def quantize(
     dtype: str,
     device: str | None,
     as_json: bool,
+    dry_run: bool,
     repo: str | None,
     push_revision: str | None,
     **settings: Any,
@@ -81,6 +85,14 @@ def quantize(
     if upload:
         check_access(upload)
     require_float(model, revision)
+    skeleton, tokenizer = load_skeleton(model, revision, dtype)
+    where = torch.device(choose_device(device))
+    forecast = preflight(skeleton, tokenizer, config, config.dataset, config.eval_dataset, where)
+    check_space(out, forecast["output_bytes"])
+    if dry_run:
+        (output.print_json if as_json else output.print_preflight)(forecast)
+        return 0
+    click.echo(output.estimates(forecast), err=True)
     load(model, revision, dtype, device, config).save_pretrained(out)
     manifest = read_manifest(out)
     if as_json:

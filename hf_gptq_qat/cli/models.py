@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import click
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -11,7 +12,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hf_gptq_qat.artifacts.hub import WEIGHT_FILES
 from hf_gptq_qat.artifacts.layout import MARKER
 from hf_gptq_qat.artifacts.manifest import MANIFEST_FILE, read_manifest
+from hf_gptq_qat.cli.options import TRUST
+from hf_gptq_qat.data.origin import load_tokenizer
 from hf_gptq_qat.hf.config import GptqQatConfig
+from hf_gptq_qat.model.task import class_for
 
 
 def load(
@@ -22,13 +26,30 @@ def load(
     config: GptqQatConfig | None = None,
     only_ours: bool = False,
 ) -> Any:
-    stored = getattr(_config_of(name, revision), "quantization_config", {})
-    if only_ours and MARKER not in stored:
+    settings = _config_of(name, revision)
+    if only_ours and MARKER not in getattr(settings, "quantization_config", {}):
         raise ValueError(f"{name} is not a checkpoint of hf_gptq_qat")
     options: dict[str, Any] = {} if config is None else {"quantization_config": config}
-    return AutoModelForCausalLM.from_pretrained(
-        name, revision=revision, dtype=dtype, device_map=choose_device(device), trust_remote_code=False, **options
+    return class_for(settings).from_pretrained(
+        name, revision=revision, dtype=dtype, device_map=choose_device(device), trust_remote_code=_trusts(), **options
     )
+
+
+def load_skeleton(name: str, revision: str, dtype: str) -> tuple[Any, Any]:
+    """The model with no weights, and its tokenizer."""
+    settings = _config_of(name, revision)
+    kind = class_for(settings)
+    options = {"dtype": (settings.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)}
+    with torch.device("meta"):
+        if kind is AutoModelForCausalLM:
+            model = kind.from_config(settings, trust_remote_code=_trusts(), **options)
+        else:
+            model = kind._from_config(settings, **options)
+    return model, load_tokenizer(name, _trusts(), revision=revision)
+
+
+def _trusts() -> bool:
+    return click.get_current_context().meta.get(TRUST, False)
 
 
 def checkpoint_folder(name: str, revision: str) -> Path:
@@ -65,6 +86,10 @@ def _config_of(name: str, revision: str) -> Any:
     if name.startswith((".", "/", "~")) and not os.path.isdir(name):
         raise FileNotFoundError(f"no such model folder: {name}")
     try:
-        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=_trusts())
+    except ValueError as error:
+        if "trust_remote_code" in str(error):
+            raise ValueError(f"{name} comes with code of its own: read it, then pass --trust-remote-code") from error
+        raise
     except OSError as error:
         raise OSError(f"{name} could not be opened as a model folder or a Hub model: {error}") from error

@@ -9,6 +9,7 @@ import click
 from hf_gptq_qat.core.recipe import METHODS, Recipe
 
 GATE_FAILED = 3  # the exit status
+TRUST = "trust_remote_code"  # its key in the context's `meta`
 
 Decorator = Callable[[Any], Any]
 
@@ -60,7 +61,7 @@ def recipe_options(
     return together(*options)
 
 
-SOURCE = "a text or JSONL file, or a Hub dataset as ID[@REVISION][:CONFIG[:SPLIT]]"
+SOURCE = "a file, a folder, or a Hub dataset as ID[@REVISION][:CONFIG[:SPLIT]]"
 
 data_options = together(
     click.option(
@@ -79,6 +80,13 @@ model_options = together(
         "--dtype", type=click.Choice(["auto", "bfloat16", "float16", "float32"]), default="auto", show_default=True
     ),
     device_option,
+    click.option(
+        "--trust-remote-code",
+        is_flag=True,
+        expose_value=False,
+        callback=lambda context, _, value: context.meta.update({TRUST: value}),
+        help="Run code that comes with the model.",
+    ),
     json_option,
 )
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from typing import Any
 
@@ -49,6 +50,26 @@ def print_run(manifest: dict[str, Any]) -> None:
     for reason, count in Counter(manifest["left_in_float"].values()).items():
         click.echo(f"  {count} left in float: {reason}")
     print_evaluation(manifest["evaluation"], manifest["decision"], manifest["size"])
+
+
+def print_preflight(forecast: dict[str, Any]) -> None:
+    outcomes = {
+        name: f"groups of {layer['group_size']}{', symmetric' if layer['symmetric'] else ''}"
+        for name, layer in forecast["layers"].items()
+    } | {name: f"float: {reason}" for name, reason in forecast["left_in_float"].items()}
+    alike = Counter((re.sub(r"\b\d+\b", "*", name), outcome) for name, outcome in outcomes.items())
+    print_table([["Layers", "Count", "Will be"], *([name, str(count), fate] for (name, fate), count in alike.items())])
+    tokens = forecast["tokens"]
+    click.echo(f"{forecast['packed_share']:.0%} of the parameters will be packed.")
+    click.echo(f"About {tokens['calibration']:,} tokens to calibrate on and {tokens['test']:,} to test on.")
+    click.echo(estimates(forecast))
+
+
+def estimates(forecast: dict[str, Any]) -> str:
+    seconds = forecast["seconds"]
+    time = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} minutes"
+    sizes = f"{megabytes(forecast['output_bytes'])} of weights, from {megabytes(forecast['float_bytes'])}"
+    return f"Expect {sizes}, in about {time} and {forecast['peak_bytes'] / 1e9:.1f} GB of memory."
 
 
 def commit_fields(commit: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 STRIP = 256
+TOKEN_WEIGHT = 4  # the most that a token counts for, beside the median one
 BAND = 4096  # outputs whose products with each other are kept, at most; it bounds the memory
 
 
@@ -71,10 +72,12 @@ class OutputMoments:
     def __init__(self, outputs: int, device: torch.device) -> None:
         widths = map(len, torch.empty(outputs).chunk(math.ceil(outputs / BAND)))
         self._uppers = [torch.zeros((width, width), dtype=torch.float32, device=device) for width in widths]
+        self.norms: dict[int, Tensor] = {}  # of each token's gradient, by batch
 
-    def add(self, gradients: Tensor) -> None:
+    def add(self, gradients: Tensor, batch: int = 0) -> None:
         # A few tokens would outweigh all the rest, so none counts for more than the median one.
         norms = gradients.norm(dim=1, keepdim=True, dtype=torch.float32)
+        self.norms[batch] = norms
         clipped = gradients * (norms.median() / norms).clamp(max=1).nan_to_num(0).to(gradients.dtype)
         with fast_float32_products():
             for upper, part in zip(self._uppers, clipped.chunk(len(self._uppers), dim=1), strict=True):
@@ -83,6 +86,15 @@ class OutputMoments:
     @cached_property
     def bands(self) -> list[Tensor]:
         return [_mirrored(upper) for upper in self._uppers]
+
+
+def token_weights(outputs: list[OutputMoments], batch: int, tokens: int) -> Tensor | None:
+    """What to multiply a batch's inputs by, so that a token counts more where the predictions mind its outputs more."""
+    norms = [one.norms.pop(batch) for one in outputs if len(one.norms.get(batch, ())) == tokens]
+    if not norms:
+        return None
+    joint = torch.cat(norms, 1).norm(dim=1, keepdim=True)
+    return (joint / joint.median()).nan_to_num(1).clamp(1 / TOKEN_WEIGHT, TOKEN_WEIGHT).sqrt()
 
 
 def _add_squares(upper: Tensor, rows: Tensor) -> None:

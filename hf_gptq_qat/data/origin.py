@@ -12,6 +12,7 @@ from huggingface_hub import metadata_load
 from transformers.utils import cached_file
 
 LICENSE_KEYS = ("license", "license_name", "license_link")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 SNAPSHOT = re.compile(r"(?P<cache>.*)/models--(?P<id>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})/?(?P<subfolder>.*)")
 
 
@@ -34,9 +35,9 @@ class Origin:
         name = self.folder.name if self.folder.is_absolute() or not self.folder.name else self.folder.as_posix()
         return {"id": name or None, "commit": None}
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self, trust_remote_code: bool = False) -> Any:
         name, where = self._address()
-        return load_tokenizer(name, **where) if self.folder.name else None
+        return load_tokenizer(name, trust_remote_code, **where) if self.folder.name else None
 
     def license(self) -> dict[str, str]:
         """What the model's card says of its licence; nothing if there is no card to be had."""
@@ -52,6 +53,15 @@ class Origin:
             terms |= {"license_link": f"https://huggingface.co/{name}/blob/{where['revision']}/{file}"} if where else {}
         return terms if "license" in terms else {}
 
+    def processor_files(self) -> dict[str, bytes]:
+        """How sound and images are prepared. They are copied, as loading them takes libraries that we do without."""
+        name, where = self._address()
+        files = {}
+        for file in PROCESSOR_FILES if self.folder.name else ():
+            if path := cached_file(name, file, **where, _raise_exceptions_for_missing_entries=False):
+                files[file] = Path(path).read_bytes()
+        return files
+
     def _address(self) -> tuple[str, dict[str, str]]:
         if snapshot := SNAPSHOT.fullmatch(self.folder.as_posix()):
             where = {"revision": snapshot["commit"], "cache_dir": snapshot["cache"], "subfolder": snapshot["subfolder"]}
@@ -59,14 +69,14 @@ class Origin:
         return str(self.folder), {}
 
 
-def load_tokenizer(name: str, **where: Any) -> Any:
+def load_tokenizer(name: str, trust_remote_code: bool = False, **where: Any) -> Any:
     """The tokenizer, or None: token ids and self-sampled text can do without."""
     from transformers import AutoTokenizer
 
     if Path(name).is_dir() and not any(any(Path(name).glob(files)) for files in ("tokenizer*", "vocab*")):
         return None  # transformers would make up an empty one
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False, **where)
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, **where)
     except (OSError, ValueError) as error:
         warnings.warn(f"going on without a tokenizer, as that of {name} did not load: {error}", stacklevel=2)
         return None

@@ -1,16 +1,18 @@
 """Turn documents into rows of token ids, and rows into batches. No row is ever padded."""
 
 import hashlib
+import math
 import random
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from hf_gptq_qat.data.sources import Chat, Document
+from hf_gptq_qat.data.examples import examples_of, signature
+from hf_gptq_qat.data.sources import Chat, Document, Record
+from hf_gptq_qat.model.task import Batch, Task, task_of
 
 STEP_TOKENS = 1024
 
@@ -18,6 +20,8 @@ STEP_TOKENS = 1024
 def row_length(model: PreTrainedModel, max_length: int) -> int:
     config = model.config.get_text_config()
     context = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if context and any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()):
+        context -= 2  # RoBERTa and its kin count positions from the padding token's id
     return min(max_length, context) if context and context > 0 else max_length
 
 
@@ -31,25 +35,38 @@ def opening_tokens(tokenizer: Any) -> list[int]:
     return [tokenizer.bos_token_id] if adds_bos else []
 
 
-def tokenize(
-    documents: Iterable[Document], model: PreTrainedModel, tokenizer: Any, max_length: int
-) -> Iterator[Tensor]:
+def tokenize(documents: Iterable[Document], model: PreTrainedModel, tokenizer: Any, max_length: int) -> Iterator[Batch]:
     """Rows of at least two tokens, which is the least that can be scored."""
-    vocabulary = vocabulary_size(model)
-    for row in _windows(documents, tokenizer, row_length(model, max_length)):
-        if len(outside := row[(row < 0) | (row >= vocabulary)]):
-            raise ValueError(f"token id {int(outside[0])} is outside the model's vocabulary of {vocabulary}")
-        if len(row) > 1:
-            yield row
+    length, causal = row_length(model, max_length), task_of(model) is Task.CAUSAL
+    vocabulary = vocabulary_size(model) if model.main_input_name == "input_ids" else math.inf
+    for part in _windows(documents, tokenizer, length) if causal else documents:
+        for row in [part] if causal and isinstance(part, Tensor) else examples_of(part, model, tokenizer, length):
+            ids = row if isinstance(row, Tensor) else row.get("input_ids", torch.zeros(0))
+            if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
+                raise ValueError(f"token id {int(outside[0])} is outside the model's vocabulary of {vocabulary}")
+            if size(row) > 1:
+                yield row
 
 
-def _windows(documents: Iterable[Document], tokenizer: Any, length: int) -> Iterator[Tensor]:
+def size(row: Batch) -> int:
+    """Its tokens. Sound counts a token a frame, and an image one a patch of 16 by 16."""
+    if isinstance(row, Tensor):
+        return len(row)
+    if "input_ids" in row:
+        return row["input_ids"].numel()
+    numbers_a_token = {"input_features": 160, "input_values": 320, "pixel_values": 768}
+    return sum(row[name].numel() // numbers for name, numbers in numbers_a_token.items() if name in row)
+
+
+def _windows(documents: Iterable[Document], tokenizer: Any, length: int) -> Iterator[Tensor | Record]:
     """Texts are packed end to end, one a line. A chat or a row of ids starts a row of its own."""
     opening = opening_tokens(tokenizer)
     room = length - len(opening)
     pending: list[int] = []
     for document in documents:
-        if isinstance(document, Tensor):
+        if isinstance(document, Record):
+            yield document
+        elif isinstance(document, Tensor):
             yield from document.split(length)
         elif tokenizer is None:
             raise ValueError("text needs a tokenizer, and the model came with none: pass tokenizer=, or token ids")
@@ -83,21 +100,35 @@ def chat_opening(tokenizer: Any) -> list[int]:
     return _encode(tokenizer, before) if found else []
 
 
-def batches(rows: list[Tensor], device: torch.device, tokens: int | None = None) -> list[Tensor]:
-    """Rows of equal length, stacked. On a CPU a batch's activations should stay in cache."""
+def batches(rows: list[Batch], device: torch.device, tokens: int | None = None) -> list[Batch]:
+    """Rows of equal shape, stacked. On a CPU a batch's activations should stay in cache."""
     tokens = tokens or (1024 if device.type == "cpu" else 16384)
-    stacks = (torch.stack(list(alike)) for _, alike in groupby(sorted(rows, key=len), key=len))
-    return [batch.to(device) for stack in stacks for batch in stack.split(max(1, tokens // stack.shape[1]))]
+    by_shape: dict[Any, list[Any]] = {}
+    for row in sorted(rows, key=size):
+        shape = row.shape if isinstance(row, Tensor) else frozenset((name, part.shape) for name, part in row.items())
+        by_shape.setdefault(shape, []).append(row)
+    return [
+        _stacked(alike[start : start + count], device)
+        for alike in by_shape.values()
+        for count in [max(1, tokens // size(alike[0]))]
+        for start in range(0, len(alike), count)
+    ]
 
 
-def shuffled_batches(rows: list[Tensor], device: torch.device, seed: int) -> list[Tensor]:
+def _stacked(rows: list[Any], device: torch.device) -> Batch:
+    if isinstance(rows[0], Tensor):
+        return torch.stack(rows).to(device)
+    return {name: torch.cat([row[name] for row in rows]).to(device) for name in rows[0]}
+
+
+def shuffled_batches(rows: list[Batch], device: torch.device, seed: int) -> list[Batch]:
     """Of the same size on every device, so that a step means the same everywhere."""
     chance = random.Random(seed)
     stacked = batches(chance.sample(rows, len(rows)), device, STEP_TOKENS)
     return chance.sample(stacked, len(stacked))
 
 
-def describe(rows: list[Tensor]) -> dict[str, Any]:
+def describe(rows: list[Batch]) -> dict[str, Any]:
     """Counts and a hash, which identify the rows and give away none of their text."""
-    digest = hashlib.sha256(repr([row.tolist() for row in rows]).encode())
-    return {"rows": len(rows), "tokens": sum(map(len, rows)), "sha256": digest.hexdigest()}
+    digest = hashlib.sha256(repr([signature(row).tolist() for row in rows]).encode())
+    return {"rows": len(rows), "tokens": sum(map(size, rows)), "sha256": digest.hexdigest()}

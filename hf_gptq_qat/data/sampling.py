@@ -11,6 +11,7 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from hf_gptq_qat.data.rows import chat_opening, opening_tokens, row_length, vocabulary_size
 from hf_gptq_qat.kernels.cpu_attention import FastDecodeAttention
 from hf_gptq_qat.model.checks import blame_overflow
+from hf_gptq_qat.model.task import Batch, require_causal
 from hf_gptq_qat.progress import progress
 
 PIECE_LENGTH = 128  # a row joins several pieces: they cost less attention than one long text, and vary more
@@ -21,8 +22,9 @@ TOP_K = 1000
 
 def sample_rows(
     model: PreTrainedModel, tokenizer: Any, count: int, max_length: int, seed: int, split: str
-) -> list[Tensor]:
+) -> list[Batch]:
     """`count` rows. Each `split` has its own random numbers, so one's text does not depend on another's size."""
+    require_causal(model, f"write its own {split} text: pass a dataset with enough rows to set some aside")
     length = row_length(model, max_length)
     pieces_a_row = math.ceil(length / PIECE_LENGTH)
     piece_length = math.ceil(length / pieces_a_row)

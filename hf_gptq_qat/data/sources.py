@@ -1,43 +1,62 @@
-"""Read a source lazily, as documents: strings, chats or token ids."""
+"""Read a source lazily, as documents: strings, chats, token ids, or records that hold more."""
 
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Chat = list[Mapping[str, Any]]
-Document = str | Chat | Tensor
+from hf_gptq_qat.data.columns import LABELS, choose_column, named
+from hf_gptq_qat.data.files import COMPRESSIONS, READ, UNREAD, path_records
 
+Chat = list[Mapping[str, Any]]
+
+
+class Record(NamedTuple):
+    """A row whose other columns may matter: labels, masks, sound or images."""
+
+    text: str | Chat | Tensor | None
+    columns: Mapping[str, Any]
+
+
+Document = str | Chat | Tensor | Record
+
+MEDIA = {"input_features": 2, "input_values": 1, "pixel_values": 3, "pixel_values_videos": 4}  # with one example's axes
 HUB_DATASET = re.compile(
     r"(?P<id>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[\w./-]+))?(:(?P<config>[\w.-]*)(:(?P<split>[\w.-]+))?)?"
 )
-JSON_LINES = (".jsonl", ".ndjson")
-UNREAD_FORMATS = (".json", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zip", ".zst", ".xlsx", ".pdf")
 
 
-def documents(source: Any, split: str) -> Iterator[Document]:
-    """`split` is the one to take from a source that has several and names none."""
+def documents(source: Any, split: str, whole_records: bool = False) -> Iterator[Document]:
+    """`split` is the one to take from a source that has several and names none.
+
+    Only the text of a record is given, unless it holds sound or images, or `whole_records` is set.
+    """
     column = None
     for record in _records(source, split):
-        if isinstance(record, Mapping) and record:
+        if not (isinstance(record, Mapping) and record):
+            yield from _parse(record, None)
+        elif not record.keys().isdisjoint(MEDIA) or (whole_records and "input_ids" in record):
+            yield Record(None, record)
+        else:
             if column not in record:
                 # Only the first record may be guessed from: a later one that lacks its text must not give its id.
-                column = _column(record, may_guess=column is None)
-            yield from _parse(record[column], record.get("attention_mask"))
-        else:
-            yield from _parse(record, None)
+                column = choose_column(record, may_guess=column is None)
+            labels = {name: record[name] for name in named(record, LABELS) if whole_records and name != column}
+            for text in _parse(record[column], record.get("attention_mask")):
+                yield Record(text, labels) if labels else text
 
 
 def _records(source: Any, split: str) -> Iterable[Any]:
     if isinstance(source, str | os.PathLike):
         return _named_records(os.fspath(source), split)
     if isinstance(source, Mapping):
+        if not source.keys().isdisjoint(MEDIA):
+            return [source]
         if "input_ids" not in source and split not in source:
             raise ValueError(
                 f"the dataset has no {split!r} split; pass one of its parts: {', '.join(map(str, source))}"
@@ -58,7 +77,7 @@ def _records(source: Any, split: str) -> Iterable[Any]:
 
 def hub_dataset(name: str) -> re.Match[str] | None:
     """The parts of `ID[@REVISION][:CONFIG[:SPLIT]]`, unless `name` is a path or looks like a file's."""
-    like_a_file = Path(name).suffix.lower() in (".txt", ".raw", ".md", *JSON_LINES, *UNREAD_FORMATS)
+    like_a_file = Path(name).suffix.lower() in (*READ, *UNREAD, *COMPRESSIONS)
     return None if like_a_file or os.path.exists(name) else HUB_DATASET.fullmatch(name)
 
 
@@ -81,10 +100,8 @@ def hub_name(parts: dict[str, str | None] | None) -> str | None:
 
 def _named_records(name: str, split: str) -> Iterable[Any]:
     path = Path(os.path.expanduser(name))
-    if os.path.isdir(path):
-        raise ValueError(f"{name} is a folder; name a text or JSONL file")
     if os.path.exists(path):
-        return _file_records(path)
+        return _records(path_records(path, split), split)
     if (match := hub_dataset(name)) is None:
         raise FileNotFoundError(f"no such file: {name[:200]!r} (to pass text itself, put it in a list)")
     from datasets import load_dataset
@@ -96,22 +113,7 @@ def _named_records(name: str, split: str) -> Iterable[Any]:
         raise ValueError(f"{name!r} is not a file, and could not be read as a Hub dataset: {error}") from error
 
 
-def _file_records(path: Path) -> Iterator[Any]:
-    suffix = path.suffix.lower()
-    if suffix in UNREAD_FORMATS:
-        raise ValueError(f"{path.name}: {suffix} files are not read; use text or .jsonl, or pass a datasets.Dataset")
-    try:
-        with path.open(encoding="utf-8-sig") as lines:
-            for number, line in enumerate(lines, 1):  # noqa: B007 (the error below reports it)
-                if line.strip():
-                    yield json.loads(line) if suffix in JSON_LINES else line
-    except UnicodeDecodeError:
-        raise ValueError(f"{path.name} is not UTF-8 text; save it as UTF-8") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path.name}, line {number}, is not JSON: {error.msg}") from None
-
-
-def _parse(record: Any, mask: Any) -> Iterator[Document]:
+def _parse(record: Any, mask: Any) -> Iterator[str | Chat | Tensor]:
     if record is None or (isinstance(record, str | list | tuple | Mapping) and not record):
         return
     if isinstance(record, str):
@@ -121,24 +123,10 @@ def _parse(record: Any, mask: Any) -> Iterator[Document]:
         if not all(isinstance(turn, Mapping) and {"role", "content"} <= turn.keys() for turn in record):
             raise ValueError(f"each turn of a chat needs 'role' and 'content'; this one has {', '.join(record[0])}")
         yield list(record)
+    elif isinstance(record, list | tuple) and isinstance(record[0], str):  # a table saved column by column
+        yield from (text for one in record for text in _parse(one, None))
     else:
         yield from _token_rows(record, mask)
-
-
-def _column(record: Mapping[str, Any], may_guess: bool) -> str:
-    """The column to read: token ids, else a chat, else text by its name, else the only text there is."""
-    if record.keys() == {"role", "content"}:
-        raise ValueError("this row is one turn of a chat; a dataset of chats is a list of lists of turns")
-    for wanted in (("input_ids",), ("messages", "conversation", "conversations"), ("text", "content")):
-        if found := [name for name in record if name.strip().lower() in wanted]:
-            break
-    else:
-        found = [name for name, value in record.items() if may_guess and (isinstance(value, str) or len(record) == 1)]
-    if len(found) != 1:
-        raise ValueError(
-            f"cannot tell which column holds the text, among: {', '.join(record)}; name one of them 'text'"
-        )
-    return found[0]
 
 
 def _token_rows(values: Any, mask: Any) -> Iterator[Tensor]:

@@ -55,10 +55,6 @@ class CheckpointConfig(GptqQatConfig):
         known = Recipe().settings()
         return cls(**{name: value for name, value in marker["recipe"].items() if name in known}, stored=config_dict)
 
-    @property
-    def group_sizes(self) -> dict[str, int]:
-        return self.stored[MARKER]["group_sizes"]
-
     def to_dict(self) -> dict[str, Any]:
         return copy.deepcopy(self.stored)
 

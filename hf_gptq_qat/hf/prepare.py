@@ -11,6 +11,7 @@ from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.hf.config import GptqQatConfig
 from hf_gptq_qat.hf.quantizer import GptqQatQuantizer
 from hf_gptq_qat.model.layers import has_adapters, matrix, packed_layers
+from hf_gptq_qat.model.mixtures import split_experts, split_modules
 from hf_gptq_qat.model.plan import check_activations, make_plan
 from hf_gptq_qat.model.trainable import make_trainable, qat_layers
 
@@ -49,6 +50,7 @@ def prepare_qat(model: Any, config: GptqQatConfig | None = None) -> Any:
 def _from_float(model: Any, config: GptqQatConfig) -> Start:
     config = replace(config)  # it checks the fields again
     plan = make_plan(model, config)
+    split_experts(model, plan.experts)
     for name, scheme in plan.schemes.items():
         weight = matrix(model.get_submodule(name))
         make_trainable(model, name, weight, range_grid(weight, scheme, weight.dtype), scheme, config)
@@ -63,7 +65,7 @@ def _from_packed(model: Any, given: GptqQatConfig) -> Start:
         if changes.get(name, own[name]) != own[name]:
             raise ValueError(f"this model is quantized with {name}={own[name]!r}, and training cannot change that")
     config = replace(given, **own | changes)
-    check_activations(config, layers.values())
+    check_activations(config, layers.values(), bool(split_modules(model)))
     for name, layer in layers.items():
         make_trainable(model, name, layer.values(), layer.packed.unpack().grid, layer.scheme(config), config)
     # To transformers it is now an ordinary float model, which `Trainer` saves and resumes as any other.

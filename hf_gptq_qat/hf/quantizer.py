@@ -1,5 +1,6 @@
 """The `HfQuantizer`: quantizes a float model once it is loaded, or loads a checkpoint of ours packed."""
 
+import inspect
 import json
 import os
 import time
@@ -13,19 +14,27 @@ import torch
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
-from hf_gptq_qat.artifacts.layout import stock_config, stored_state
+from hf_gptq_qat.artifacts.layout import MARKER, stock_config, stored_state
 from hf_gptq_qat.artifacts.load import place_empty_layers, settle_layers
 from hf_gptq_qat.artifacts.manifest import METADATA_KEY, Manifest, build_manifest, read_embedded
+from hf_gptq_qat.artifacts.runtimes import fusion_objection
 from hf_gptq_qat.artifacts.save import push_checkpoint, save_checkpoint
+from hf_gptq_qat.artifacts.source import require_float, unloaded_tensors
+from hf_gptq_qat.artifacts.stock import must_expand
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.data.origin import Origin, load_tokenizer
+from hf_gptq_qat.data.sources import MEDIA
 from hf_gptq_qat.data.splits import make_splits
 from hf_gptq_qat.evaluation import inference
 from hf_gptq_qat.hf.config import QUANT_METHOD, CheckpointConfig, GptqQatConfig
-from hf_gptq_qat.model.checks import check_model
+from hf_gptq_qat.model.checks import check_model, check_running
 from hf_gptq_qat.model.layers import packed_layers, unpack_layers
+from hf_gptq_qat.model.mixtures import split_modules
 from hf_gptq_qat.model.plan import make_plan
+from hf_gptq_qat.model.task import Task, as_batch, task_of
+from hf_gptq_qat.nn.experts import fuse
 from hf_gptq_qat.pipeline import quantize
+from hf_gptq_qat.preflight import check_sources
 
 
 class QualityGateWarning(UserWarning):
@@ -38,9 +47,14 @@ def warn_if_failed(manifest: Manifest) -> None:
         warnings.warn(f"the quantized model failed its quality gate: {decision['reason']}", QualityGateWarning, 3)
 
 
+def _reads_media(model: Any) -> bool:
+    return not MEDIA.keys().isdisjoint(inspect.signature(model.forward).parameters)
+
+
 @register_quantizer(QUANT_METHOD)
 class GptqQatQuantizer(HfQuantizer):
     quantization_config: Any
+    trusts_remote_code = False
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         config, files = self.quantization_config, kwargs.get("checkpoint_files")
@@ -48,25 +62,40 @@ class GptqQatQuantizer(HfQuantizer):
             raise ValueError("hf_gptq_qat needs a model folder or a Hub id, not a state_dict")
         self.first_file = Path(files[0])
         self.origin = Origin(self.first_file.absolute().parent)
+        # The user has allowed remote code if, and only if, it is running.
+        self.trusts_remote_code = type(model).__module__.startswith("transformers_modules.")
+        self.reads_media = _reads_media(model)
         if self.pre_quantized:
-            place_empty_layers(model, config, config.group_sizes, files)
-        else:
-            make_plan(model, replace(config))  # to fail before any weight is read; `replace` checks the fields again
-            self.use_tokenizer(config.tokenizer)
+            place_empty_layers(model, config, config.stored[MARKER], files)
+            return
+        # All that can fail before any weight is read.
+        require_float(self.origin.folder)
+        make_plan(model, replace(config))  # `replace` checks the fields again
+        self.use_tokenizer(config.tokenizer)
+        with torch.device("cpu"):  # transformers has made meta the default
+            check_sources(model, self.tokenizer, config.dataset, config.eval_dataset, config.max_length)
+        self.unloaded = unloaded_tensors(model, files)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         config = self.quantization_config
         if self.pre_quantized:
             settle_layers(model, config)
-            self.adopt(model, config, read_embedded(self.first_file, config))
+            self.adopt(model, config, read_embedded(self.first_file, config, model))
             return model
         started = time.perf_counter()
         with inference(model):
             check_model(model, trains=config.method == "qat")
             splits = make_splits(model, self.tokenizer, config, config.dataset, config.eval_dataset)
+            if task_of(model) is not Task.CAUSAL:
+                check_running(model, as_batch(splits.test[0], model.device))
             outcome = quantize(model, make_plan(model, config), config, splits)
         manifest = build_manifest(model, self.origin, config, outcome, time.perf_counter() - started)
-        self.adopt(model, config, manifest)
+        self.adopt(model, config, manifest | {"unloaded_tensors": self.unloaded})
+        if self.unloaded:
+            some = f"{len(self.unloaded)} of the source's tensors, such as {self.unloaded[0]}"
+            warnings.warn(f"{type(model).__name__} does not load {some}, so they are not saved", stacklevel=1)
+        if reason := fusion_objection(model):
+            warnings.warn(f"a runtime such as vLLM will refuse this model: {reason}", stacklevel=1)
         warn_if_failed(manifest)
         return model
 
@@ -75,12 +104,14 @@ class GptqQatQuantizer(HfQuantizer):
         """For a model that was loaded without us."""
         quantizer = cls(config, pre_quantized=False)
         quantizer.origin = origin or Origin.of(model.name_or_path)
+        quantizer.reads_media = _reads_media(model)
         return quantizer
 
     def adopt(self, model: Any, recipe: Recipe, manifest: Manifest) -> None:
         """Make `model`, whose layers are packed, one of ours."""
         # Made afresh for a loaded model too, whose class may name its layers otherwise than the one that was saved.
-        self.quantization_config = CheckpointConfig.from_dict(stock_config(model, recipe))
+        expand = "dequantize" in recipe.stored if isinstance(recipe, CheckpointConfig) else must_expand(model, recipe)
+        self.quantization_config = CheckpointConfig.from_dict(stock_config(model, recipe, expand))
         model.config.quantization_config = self.quantization_config
         model.hf_quantizer, model.is_quantized, model.quantization_method = self, True, QUANT_METHOD
         model.quantization_manifest = manifest
@@ -94,7 +125,11 @@ class GptqQatQuantizer(HfQuantizer):
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self.origin.tokenizer()
+        return self.origin.tokenizer(self.trusts_remote_code)
+
+    @cached_property
+    def processor_files(self) -> dict[str, bytes]:
+        return self.origin.processor_files() if self.reads_media else {}
 
     def use_tokenizer(self, given: Any) -> None:
         """A tokenizer, its folder or its Hub id, in place of the model's own. None changes nothing."""
@@ -110,6 +145,8 @@ class GptqQatQuantizer(HfQuantizer):
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # saving turns config.dtype into a string
         unpack_layers(model, packed_layers(model), dtype)
+        for experts in split_modules(model).values():
+            fuse(experts)
         return model if model.dtype == dtype else model.to(dtype)
 
     def is_serializable(self) -> bool:

@@ -9,27 +9,37 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_gptq_qat.model.head import head_inputs
+from hf_gptq_qat.model.task import Batch, Task, run, task_of
+
 
 class NotFinite(ValueError):
     """A weight or an activation is NaN or infinite."""
 
 
 def check_model(model: PreTrainedModel, trains: bool = False) -> None:
-    """Refuse a model on several devices, and weights that are not finite or that the model rewrites when it runs."""
+    """Refuse a model on several devices, and weights that are not finite."""
     if len({parameter.device for parameter in model.parameters()}) > 1 or model.device.type == "meta":
         raise ValueError("quantizing needs the whole model on one device: pass a device_map such as 'cpu' or 'cuda:0'")
     if trains and torch.is_inference_mode_enabled():
         raise ValueError("method='qat' needs gradients, so it cannot run under torch.inference_mode()")
-    before = _extremes(model)
-    for name, extremes in before.items():
+    for name, extremes in _extremes(model).items():
         if not all(map(math.isfinite, extremes)):
             raise NotFinite(f"{name} holds NaN or infinite values")
-    model(torch.zeros((1, 2), dtype=torch.long, device=model.device), use_cache=False)
+    if task_of(model) is Task.CAUSAL:  # any other is tried once there is a row for it
+        check_running(model, torch.zeros((1, 2), dtype=torch.long, device=model.device))
+
+
+def check_running(model: PreTrainedModel, batch: Batch) -> None:
+    """Refuse a model that cannot be scored, or that rewrites its weights when it runs."""
+    before, kind = _extremes(model), type(model).__name__
+    try:
+        head_inputs(model, batch)
+    except (RuntimeError, TypeError, IndexError, AttributeError) as error:
+        raise ValueError(f"{kind} does not run on this input alone: {error}") from error
     for name, extremes in _extremes(model).items():
         if extremes != before[name]:
-            raise ValueError(
-                f"{type(model).__name__} rewrites {name} when it runs, so it would reload as another model"
-            )
+            raise ValueError(f"{kind} rewrites {name} when it runs, so it would reload as another model")
 
 
 def _extremes(model: nn.Module) -> dict[str, list[float]]:
@@ -41,8 +51,8 @@ def overflow(where: str) -> NotFinite:
     return NotFinite(f"activations are NaN or infinite {where}; a float16 model may need dtype bfloat16 or float32")
 
 
-def blame_overflow(model: nn.Module, ids: Tensor) -> NoReturn:
-    """Run `ids`, which gave values that are not finite, again to find the first module that makes them."""
+def blame_overflow(model: nn.Module, batch: Batch) -> NoReturn:
+    """Run `batch`, which gave values that are not finite, again to find the first module that makes them."""
 
     def check(name: str, _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if isinstance(output, Tensor) and not output.isfinite().all():
@@ -51,5 +61,5 @@ def blame_overflow(model: nn.Module, ids: Tensor) -> NoReturn:
     with ExitStack() as hooks:
         for name, module in model.named_modules():
             hooks.enter_context(module.register_forward_hook(partial(check, name)))
-        model(ids, use_cache=False)
+        run(model, batch)
     raise overflow("in the model's output")

@@ -1,10 +1,10 @@
 """Find blocks and linear layers, and swap layers for packed ones and back."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_gptq_qat.core.packing import PackedWeight
@@ -43,29 +43,32 @@ def is_transposed(layer: nn.Module) -> bool:
     return isinstance(layer, Conv1D) or getattr(layer, "transposed", None) is True
 
 
-def causal_head(model: PreTrainedModel) -> nn.Module:
-    """The layer that makes the logits, if this is a causal language model."""
-    head = model.get_output_embeddings()
-    if head is None or model.config.is_encoder_decoder or not model.can_generate():
-        raise ValueError(f"{type(model).__name__} is not a causal language model, the only kind supported")
-    return head
+def find_blocks(model: Any) -> list[str]:
+    """The names of the blocks: the members of the list of modules that holds the most linear weights.
 
-
-def find_blocks(model: nn.Module) -> list[str]:
-    """The names of the blocks: the members of the list of modules that holds the most linear weights."""
-    sizes = {
-        name: sum(_weights_in(layer) for _, layer in linear_layers(stack))
-        for name, stack in model.named_modules()
-        if isinstance(stack, nn.ModuleList)
-    }
-    if not any(sizes.values()):
+    An encoder-decoder has two such lists. Of a model that also sees or hears, only the language tower counts.
+    """
+    towers = [model]
+    if model.config.is_encoder_decoder:
+        towers = [model.get_encoder(), model.get_decoder()]
+    elif model.config.get_text_config() is not model.config:
+        towers = [model.get_decoder()]
+    names, blocks = {module: name for name, module in model.named_modules()}, list[str]()
+    for tower in towers:
+        sizes = {stack: _weights_in(stack) for stack in tower.modules() if isinstance(stack, nn.ModuleList)}
+        if any(sizes.values()):
+            largest = max(sizes, key=lambda stack: sizes[stack])
+            blocks += [f"{names[largest]}.{index}" for index, _ in largest.named_children()]
+    if not blocks:
         raise ValueError(f"{type(model).__name__} has no list of blocks with linear layers to quantize")
-    largest = max(sizes, key=lambda name: sizes[name])
-    return [f"{largest}.{index}" for index, _ in model.get_submodule(largest).named_children()]
+    return list(dict.fromkeys(blocks))
 
 
-def _weights_in(layer: nn.Module) -> int:
-    return layer.in_features * layer.out_features if isinstance(layer, PackedLayer) else matrix(layer).numel()
+def _weights_in(stack: nn.Module) -> int:
+    return sum(
+        layer.in_features * layer.out_features if isinstance(layer, PackedLayer) else matrix(layer).numel()
+        for _, layer in linear_layers(stack)
+    )
 
 
 def matrix(layer: nn.Module) -> Tensor:

@@ -13,20 +13,25 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
-from hf_gptq_qat.model.trace import Wiring, hidden_states
+from hf_gptq_qat.model.task import Batch, run
+from hf_gptq_qat.model.trace import Wiring, arguments, hidden_states
 
 
 class Pass(greenlet):
     """One batch on its way through the model."""
 
-    input: Tensor
-    """What the layer at which it waits is about to read."""
+    arguments: tuple[Tensor, ...]
+    """Those of the layer at which it waits."""
     residual: Tensor
     """The residual stream at that point, in blocks that have writers."""
 
-    def __init__(self, model: nn.Module, ids: Tensor) -> None:
-        super().__init__(partial(model, ids, use_cache=False))
+    def __init__(self, model: nn.Module, batch: Batch) -> None:
+        super().__init__(partial(run, model, batch))
         self.goal = ""
+
+    @property
+    def input(self) -> Tensor:
+        return self.arguments[0]
 
     def advance(self, layer: str) -> None:
         """Run on until `layer` is called, unless this pass already waits there."""
@@ -35,15 +40,15 @@ class Pass(greenlet):
         self.goal = layer
         self.switch()
         if self.dead:
-            raise RuntimeError(f"{layer} ran for one batch and not for another, so this model cannot be calibrated")
+            raise ValueError(f"{layer} ran for one batch and not for another: add it to ignore, or use method='rtn'")
 
 
 @contextmanager
 def two_streams(
-    model: nn.Module, blocks: list[str], wiring: Wiring, batches: list[Tensor]
+    model: nn.Module, blocks: list[str], wiring: Wiring, batches: list[Batch]
 ) -> Iterator[tuple[list[Pass], list[Pass]]]:
     """Two passes for each batch, not yet started: one for the float model and one for the quantized."""
-    floats, quantized = [Pass(model, ids) for ids in batches], [Pass(model, ids) for ids in batches]
+    floats, quantized = ([Pass(model, batch) for batch in batches] for _ in range(2))
     with ExitStack() as cleanup:
         for name in blocks:
             block = model.get_submodule(name)
@@ -53,20 +58,21 @@ def two_streams(
         for name in wiring.writers:
             cleanup.enter_context(model.get_submodule(name).register_forward_hook(_add_to_residual))
         for name, *_ in wiring.sets:
-            cleanup.enter_context(model.get_submodule(name).register_forward_pre_hook(partial(_pause, name)))
+            layer = model.get_submodule(name)
+            cleanup.enter_context(layer.register_forward_pre_hook(partial(_pause, name), with_kwargs=True))
         for unfinished in floats + quantized:
             cleanup.callback(unfinished.throw)
         yield floats, quantized
 
 
-def _pause(name: str, _: nn.Module, args: tuple[Any, ...]) -> None:
+def _pause(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     current: Any = getcurrent()
     if current.goal == name:
-        current.input = args[0]
+        current.arguments = arguments(args, kwargs)
         try:
             current.parent.switch()
         finally:
-            del current.input
+            del current.arguments
 
 
 def _enter_block(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -76,7 +82,7 @@ def _enter_block(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 def _add_to_residual(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
     current: Any = getcurrent()
-    current.residual = current.residual + output
+    current.residual = current.residual + output.view_as(current.residual)
 
 
 def _share_residual(_: nn.Module, args: tuple[Any, ...]) -> None:

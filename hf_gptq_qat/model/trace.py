@@ -9,31 +9,43 @@ import torch
 from torch import Tensor, nn
 
 from hf_gptq_qat.model.layers import linear_layers
+from hf_gptq_qat.model.mixtures import split_modules
 from hf_gptq_qat.model.plan import Plan
+from hf_gptq_qat.model.task import Batch, run
 
 
 @dataclass(frozen=True)
 class Wiring:
     sets: list[list[str]]
-    """The planned layers that ran, in order, grouped where they read the same tensor."""
+    """The planned layers that ran, in order, grouped where they read the same tensor. Experts go by their module."""
     writers: set[str]
     """The layers whose output is added, unchanged, to the residual stream."""
 
 
 def hidden_states(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """The residual stream among a block's arguments."""
-    return args[0] if args else kwargs["hidden_states"]
+    return kwargs["hidden_states"] if "hidden_states" in kwargs else arguments(args, kwargs)[0]
 
 
-def trace(model: nn.Module, plan: Plan, ids: Tensor) -> Wiring:
+def arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    return (*args, *kwargs.values())
+
+
+def trace(model: nn.Module, plan: Plan, batch: Batch) -> Wiring:
     inputs: dict[str, Tensor] = {}
     outputs: dict[str, Tensor] = {}
     writers: set[str] = set()
     entering: list[Tensor] = []
 
-    def after_layer(name: str, _: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if name in plan.schemes:
-            inputs.setdefault(name, args[0])
+    mixtures = split_modules(model)
+    in_experts = tuple(f"{name}." for name in mixtures)
+    planned = plan.schemes.keys() | {
+        name for name in mixtures if any(key.startswith(f"{name}.") for key in plan.schemes)
+    }
+
+    def after_layer(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if name in planned:
+            inputs.setdefault(name, arguments(args, kwargs)[0])
         if isinstance(output, Tensor):
             outputs[name] = output.clone()
 
@@ -49,13 +61,15 @@ def trace(model: nn.Module, plan: Plan, ids: Tensor) -> Wiring:
             block = model.get_submodule(block_name)
             hooks.enter_context(block.register_forward_pre_hook(before_block, with_kwargs=True))
             hooks.enter_context(block.register_forward_hook(after_block))
-            for name, layer in linear_layers(block, block_name):
-                hooks.enter_context(layer.register_forward_hook(partial(after_layer, name)))
-        model(ids, use_cache=False)
+            own_experts = {name: module for name, module in mixtures.items() if name.startswith(f"{block_name}.")}
+            for name, layer in (*linear_layers(block, block_name), *own_experts.items()):
+                if not name.startswith(in_experts):
+                    hooks.enter_context(layer.register_forward_hook(partial(after_layer, name), with_kwargs=True))
+        run(model, batch)
 
     sets: list[list[str]] = []
     for name, x in inputs.items():
-        if sets and x is inputs[sets[-1][0]] and not writers & {name, sets[-1][0]}:
+        if sets and x is inputs[sets[-1][0]] and not (writers | mixtures.keys()) & {name, sets[-1][0]}:
             sets[-1].append(name)
         else:
             sets.append([name])
@@ -64,7 +78,11 @@ def trace(model: nn.Module, plan: Plan, ids: Tensor) -> Wiring:
 
 def _writers(before: Tensor, after: Tensor, outputs: dict[str, Tensor]) -> list[str]:
     """The layers whose outputs add up to what a block adds to the stream; none behind a norm or a multiplier."""
-    names = [name for name, output in outputs.items() if output.shape == before.shape == after.shape]
+    if before.shape != after.shape:
+        return []
+    before, after = before.flatten(0, -2), after.flatten(0, -2)  # a mixture's layers see the tokens as one list
+    outputs = {name: output.flatten(0, -2) for name, output in outputs.items()}
+    names = [name for name, output in outputs.items() if output.shape == before.shape]
     if not names:
         return []
     size = after.float().norm(dim=-1, keepdim=True).clamp(min=1e-12)  # a few tokens are thousands of times the rest

@@ -47,7 +47,9 @@ class PackedLayer(nn.Module):
         self.register_parameter("input_scale", None if scale is None else _frozen(scale))
 
     def scheme(self, recipe: Recipe) -> Scheme:
-        return Scheme(self.bits, self.group_size, recipe.symmetric, per_tensor=recipe.group_size == "tensor")
+        return Scheme(
+            self.bits, self.group_size, self.weight_zero_point is None, per_tensor=recipe.group_size == "tensor"
+        )
 
     @property
     def packed(self) -> PackedWeight:

@@ -10,6 +10,7 @@ from hf_gptq_qat.data.splits import Splits, make_splits
 from hf_gptq_qat.evaluation import inference
 from hf_gptq_qat.hf.config import GptqQatConfig
 from hf_gptq_qat.model.plan import make_plan
+from hf_gptq_qat.model.task import require_causal
 from hf_gptq_qat.progress import progress
 from hf_gptq_qat.reports.speed import decode_rate
 
@@ -42,6 +43,7 @@ def compare(load: Loader, config: GptqQatConfig, group_sizes: Sequence[int | str
 
 
 def _measure_float(model: Any, candidates: list[GptqQatConfig]) -> tuple[Splits, int, float]:
+    require_causal(model, "be timed as it decodes")
     for candidate in candidates:
         make_plan(model, candidate)  # to fail now, not after the candidates before it
     config = candidates[-1]

@@ -23,7 +23,9 @@ from hf_gptq_qat.hf.config import GptqQatConfig
 from hf_gptq_qat.hf.quantizer import GptqQatQuantizer
 from hf_gptq_qat.model.checks import check_model
 from hf_gptq_qat.model.layers import find_blocks
+from hf_gptq_qat.model.mixtures import split_experts
 from hf_gptq_qat.model.plan import make_plan
+from hf_gptq_qat.model.task import require_causal
 from hf_gptq_qat.reports.plots import plot_study
 from hf_gptq_qat.reports.probe import probe
 from hf_gptq_qat.reports.study import Study, run_study
@@ -96,6 +98,7 @@ def _run_stages(
 
     enter("load")
     model, origin = load()
+    require_causal(model, "be studied")
     result["base_model"] = origin.identity()
     quantizer = GptqQatQuantizer.for_model(model, config, origin)
     count = len(find_blocks(model))
@@ -104,6 +107,8 @@ def _run_stages(
     )
     config = replace(config, blocks=blocks)
     layers, result["blocks"] = make_plan(model, config), blocks or list(range(count))
+    split_experts(model, layers.experts)
+    layers = replace(layers, experts={})
 
     with inference(model):
         check_model(model, trains=True)

@@ -6,15 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.utils import CONFIG_NAME
 
 from hf_gptq_qat.artifacts import export, runtimes
 from hf_gptq_qat.artifacts.manifest import Manifest, read_manifest, sha256, still_true
+from hf_gptq_qat.artifacts.stock import stock_objection
 from hf_gptq_qat.data.rows import describe
 from hf_gptq_qat.data.splits import HELD_OUT, SELF_SAMPLED, drawn_test_rows, make_splits
 from hf_gptq_qat.evaluation import inference, record, score
+from hf_gptq_qat.model.task import Batch, Task, class_for, task_of
 
 NLL_TOLERANCE = 0.003  # as a share: other kernels round otherwise
 KL_TOLERANCE = 0.05
@@ -39,7 +40,7 @@ def verify(folder: Path, device: str, dataset: Any, load_reference: Callable[[An
         "passed": not any(checks.values()),
         "objections": {
             runtimes.PLUGIN: None,
-            runtimes.STOCK: runtimes.stock_objection(model),
+            runtimes.STOCK: stock_objection(model, recipe),
             "vLLM's Marlin (by its rules, not run)": runtimes.marlin_objection(model, recipe),
             **{f"export --format {name}": export.objection(model, name) for name in export.FORMATS},
         },
@@ -60,7 +61,7 @@ def _file_problems(folder: Path, manifest: Manifest) -> list[str]:
 
 def _load(folder: Path, device: str) -> tuple[Any, list[str]]:
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = class_for(AutoConfig.from_pretrained(folder, trust_remote_code=False)).from_pretrained(
             folder, device_map=device, trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True
         )
     except (ValueError, OSError) as error:
@@ -73,7 +74,7 @@ def _load(folder: Path, device: str) -> tuple[Any, list[str]]:
     # We read only our marker. Other runtimes read the rest, which loading has made afresh from the layers.
     stored = json.loads((folder / CONFIG_NAME).read_bytes())["quantization_config"]
     due = model.config.quantization_config.to_dict()
-    wrong = [key for key in ("format", "config_groups", "ignore", "dequantize") if stored.get(key) != due.get(key)]
+    wrong = [key for key in ("format", "config_groups", "ignore") if stored.get(key) != due.get(key)]
     return model, problems + [f"{key} in {CONFIG_NAME} does not match the tensors" for key in wrong]
 
 
@@ -88,7 +89,9 @@ def _manifest_problems(model: Any, manifest: Manifest) -> list[str]:
 
 def _recompute(model: Any, manifest: Manifest, dataset: Any, reference: Any) -> tuple[dict[str, Any], list[str]]:
     if manifest["evaluation"] is None:
-        return {}, ["the manifest claims no NLL"]
+        return {}, ["the manifest has no evaluation"]
+    if reference is None and (task_of(model) is Task.VECTORS or manifest["evaluation"].get("unlabelled")):
+        raise ValueError("this model was evaluated against the float model's outputs: pass that as --reference too")
     writer = model if reference is None else reference
     with inference(model), inference(writer):
         rows = _test_rows(writer, model.hf_quantizer, manifest, dataset, reference is not None)
@@ -99,6 +102,7 @@ def _recompute(model: Any, manifest: Manifest, dataset: Any, reference: Any) -> 
         figures = score(rows, record(model, rows, "Running the model"), baseline)
     claimed = manifest["evaluation"]
     tolerances = {"quantized_nll": NLL_TOLERANCE, "float_nll": NLL_TOLERANCE, "kl": KL_TOLERANCE}
+    tolerances["relative_error"] = KL_TOLERANCE
     pairs = {key: {"claimed": claimed[key], "measured": figures[key]} for key in tolerances if key in figures}
     return pairs, [
         f"{key} is {figures[key]:.4f}, and the manifest claims {claimed[key]:.4f}"
@@ -107,7 +111,7 @@ def _recompute(model: Any, manifest: Manifest, dataset: Any, reference: Any) -> 
     ]
 
 
-def _test_rows(model: Any, quantizer: Any, manifest: Manifest, dataset: Any, is_float: bool) -> list[Tensor]:
+def _test_rows(model: Any, quantizer: Any, manifest: Manifest, dataset: Any, is_float: bool) -> list[Batch]:
     """Chosen as the run chose them, which no method changes."""
     source = manifest["data"]["test"]["source"]
     if source == SELF_SAMPLED and (dataset or not is_float):

@@ -10,10 +10,11 @@ from hf_gptq_qat.core.fake_quant import input_scale
 from hf_gptq_qat.core.observer import RangeObserver
 from hf_gptq_qat.model.head import head_inputs
 from hf_gptq_qat.model.layers import packed_layers
+from hf_gptq_qat.model.task import Batch
 from hf_gptq_qat.progress import progress
 
 
-def observe_inputs(model: PreTrainedModel, batches: list[Tensor], momentum: float) -> None:
+def observe_inputs(model: PreTrainedModel, batches: list[Batch], momentum: float) -> None:
     layers = packed_layers(model)
     observers = {name: RangeObserver(momentum).to(model.device) for name in layers}
 
@@ -24,8 +25,8 @@ def observe_inputs(model: PreTrainedModel, batches: list[Tensor], momentum: floa
         for name, layer in layers.items():
             layer.round_inputs(None)
             hooks.enter_context(layer.register_forward_pre_hook(partial(observe, name)))
-        for ids in batches:
-            head_inputs(model, ids)
+        for batch in batches:
+            head_inputs(model, batch)
             bar.update()
     for name, layer in layers.items():
         if not observers[name].batches:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from itertools import cycle, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import psutil
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_gptq_qat.model.head import Head
+from hf_gptq_qat.model.task import Batch, Task, targets_of
 from hf_gptq_qat.model.trainable import only_training, qat_layers, saturation
 from hf_gptq_qat.nn.qat import QatLinear
 from hf_gptq_qat.progress import progress
@@ -24,14 +25,22 @@ WARM_UP = 0.1  # of the steps
 
 
 class Lesson(NamedTuple):
-    ids: Tensor
+    batch: Batch
     teacher: Tensor | None
     """The float model's head inputs for these rows. Without them the loss is the next token's."""
 
 
+class Part(NamedTuple):
+    """What a slice of a batch's positions came to."""
+
+    loss: float
+    positions: int
+    bytes_in_use: int
+
+
 def train(model: PreTrainedModel, lessons: Sequence[Lesson], steps: int, rate: float | None) -> dict[str, Any]:
     """Train the model's `QatLinear` layers, one lesson a step, and report on it. `rate` is in steps of the grid."""
-    started, head, layers = time.perf_counter(), Head(model), list(qat_layers(model).values())
+    started, head, layers = time.perf_counter(), Head(model, lessons[0].batch), list(qat_layers(model).values())
     rate = RATE / math.sqrt(steps) if rate is None else rate
     masters, gains = [layer.weight for layer in layers], [layer.weight_quantizer.log_gain for layer in layers]
     # A gain moves a whole group, and the ends of its grid most of all.
@@ -46,10 +55,10 @@ def train(model: PreTrainedModel, lessons: Sequence[Lesson], steps: int, rate: f
 
     with only_training(model, masters + gains), progress("Training", steps, "step") as bar:
         for lesson, share in zip(islice(cycle(lessons), steps), schedule, strict=True):
-            step_started, parts = time.perf_counter(), list[tuple[float, int]]()
-            head.backpropagate(lesson.ids, partial(_gradient, head, lesson, parts))
-            losses.append(sum(loss for loss, _ in parts) / lesson.ids[:, 1:].numel())
-            peak_bytes = max(peak_bytes, *(used for _, used in parts), _bytes_in_use(model.device))
+            step_started, parts = time.perf_counter(), list[Part]()
+            head.backpropagate(lesson.batch, partial(_gradient, head, lesson, parts))
+            losses.append(sum(part.loss for part in parts) / sum(part.positions for part in parts))
+            peak_bytes = max(peak_bytes, *(part.bytes_in_use for part in parts), _bytes_in_use(model.device))
             if all(gain.grad is None or gain.grad.isfinite().all() for gain in gains):  # float16 may overflow
                 for group, peak_rate in zip(optimizer.param_groups, peak_rates, strict=True):
                     group["lr"] = share * peak_rate
@@ -68,19 +77,22 @@ def train(model: PreTrainedModel, lessons: Sequence[Lesson], steps: int, rate: f
     }
 
 
-def _gradient(head: Head, lesson: Lesson, parts: list[tuple[float, int]], logits: Tensor, positions: slice) -> Tensor:
+def _gradient(head: Head, lesson: Lesson, parts: list[Part], logits: Tensor, positions: slice) -> Tensor:
     """Of the loss summed over positions: a mean would underflow in float16, and Adam does not mind the scale."""
     student = logits.log_softmax(1, dtype=torch.float32)
     if lesson.teacher is None:
-        tokens = lesson.ids[:, 1:].flatten()[positions, None]
+        tokens = cast(Tensor, targets_of(lesson.batch))[positions, None]
         loss = -student.gather(1, tokens).sum()
         gradient = student.exp_().scatter_(1, tokens, -1.0, reduce="add")
+    elif head.task is Task.VECTORS:
+        gradient = logits.float() - head(lesson.teacher[positions])
+        loss = gradient.square().sum() / 2
     else:
         teacher = head(lesson.teacher[positions]).log_softmax(1, dtype=torch.float32)
         wanted = teacher.exp()
         loss = teacher.sub_(student).mul_(wanted).nansum()
         gradient = student.exp_().sub_(wanted)
-    parts.append((float(loss), _bytes_in_use(logits.device)))
+    parts.append(Part(float(loss), len(logits), _bytes_in_use(logits.device)))
     return gradient
 
 

@@ -37,16 +37,19 @@ def gptq(
 
     Given `shrink_inputs`, which must divide each input channel by a factor, a lone layer's columns are balanced.
     """
-    hessian = moments.hessian()
+    hessian, starved = moments.hessian(), moments.tokens < moments.weight.shape[1]
     hessian.diagonal().mul_(1 + OWN_DAMP[recipe.method] * recipe.damp)
-    curvature = factorize(hessian, recipe.damp, recipe.act_order)
+    # With fewer tokens than columns, the solver would take the directions that none of them shows to be free.
+    damp = max(recipe.damp, 1 - moments.tokens / len(hessian))
+    curvature = factorize(hessian, damp, recipe.act_order)
     if curvature is None:
         return
     share = _share_to_cancel(moments.tokens / len(hessian), writes_stream)
     corrections = curvature.divide(share * moments.drift()).split([len(weight) for weight in weights.values()])
     for (name, weight), correction in zip(weights.items(), corrections, strict=True):
         target, outputs = weight.float() + correction, sensitivity.pop(name, None)
-        fallbacks = [f"damping raised to {curvature.damp:g}"] if curvature.damp != recipe.damp else []
+        cause = ", as it had fewer tokens than columns" if starved else f" to {curvature.damp:g}"
+        fallbacks = [f"damping raised{cause}"] if curvature.damp != recipe.damp else []
         if outputs is not None and not all(0 < band.trace() < math.inf for band in outputs.bands):
             outputs = None
             fallbacks.append("outputs weighed alike, as their gradients were zero or not finite")
@@ -58,7 +61,7 @@ def gptq(
         solve_rows = partial(_solve_rows, curvature, scheme, weight.dtype, recipe.block_size)
         quantized = solve_rows(target) if outputs is None else _solve_weighted(target, outputs, solve_rows)
         error = curvature.energy(target - quantized.grid.decode(quantized.codes)) / curvature.energy(target)
-        yield name, quantized, {"error": float(error.nan_to_num(0)), "fallbacks": fallbacks}
+        yield name, quantized, {"error": float(error.nan_to_num(0)), "tokens": moments.tokens, "fallbacks": fallbacks}
 
 
 def _balancing_factors(target: Tensor, curvature: Curvature, outputs: OutputMoments) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from hf_gptq_qat.core.hessian import OutputMoments
 from hf_gptq_qat.model.head import Head
+from hf_gptq_qat.model.task import Batch, Task
 from hf_gptq_qat.model.trainable import only_training
 from hf_gptq_qat.progress import progress
 
@@ -18,21 +19,24 @@ SIGN_ROWS = 512  # random signs are slow to draw, so positions share this many r
 
 
 def measure_sensitivity(
-    model: PreTrainedModel, names: Iterable[str], batches: list[Tensor], seed: int
+    model: PreTrainedModel, names: Iterable[str], batches: list[Batch], seed: int
 ) -> dict[str, OutputMoments]:
     """The second moments of gradients whose covariance at the logits is the Hessian of KL, `diag(p) - p p'`."""
     moments: dict[str, OutputMoments] = {}
-    generator, head = torch.Generator().manual_seed(seed), Head(model)
+    generator, head = torch.Generator().manual_seed(seed), Head(model, batches[0])
     anchor = torch.zeros((), device=model.device, requires_grad=True)
-    signs: Tensor | None = None
+
+    @cache
+    def signs(width: int) -> Tensor:
+        return torch.randint(2, (SIGN_ROWS, width), generator=generator).mul_(2).sub_(1).to(model.device, model.dtype)
 
     def probe(logits: Tensor, _: slice) -> Tensor:
         # A sampled label would have the same covariance, and far heavier tails.
-        nonlocal signs
-        if signs is None:
-            signs = torch.randint(2, (SIGN_ROWS, logits.shape[1]), generator=generator).mul_(2).sub_(1).to(logits)
+        noise = signs(logits.shape[1])[torch.randint(SIGN_ROWS, (len(logits),), generator=generator)].to(logits)
+        if head.task is Task.VECTORS:  # the Hessian of a squared error is the identity
+            return noise
         probabilities = logits.softmax(1)
-        noise = signs[torch.randint(SIGN_ROWS, (len(logits),), generator=generator)].mul_(probabilities.sqrt())
+        noise.mul_(probabilities.sqrt())
         return noise.sub_(probabilities.mul_(noise.sum(1, keepdim=True)))
 
     def watch(name: str, _: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
@@ -40,13 +44,14 @@ def measure_sensitivity(
             output = output + anchor
         if name not in moments:
             moments[name] = OutputMoments(output.shape[-1], output.device)
-        output.register_hook(lambda gradient: moments[name].add(gradient.flatten(0, -2)))
+        if output.requires_grad:  # a model may run a layer with gradients off
+            output.register_hook(lambda gradient: moments[name].add(gradient.flatten(0, -2), index))
         return output
 
     with ExitStack() as hooks, only_training(model, []), progress("Weighing outputs", len(batches), "batch") as bar:
         for name in names:
             hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(watch, name)))
-        for ids in batches:
-            head.backpropagate(ids, probe)
+        for index, batch in enumerate(batches):  # noqa: B007 (the hooks read it)
+            head.backpropagate(batch, probe)
             bar.update()
     return moments

@@ -33,9 +33,9 @@ def test_a_damaged_tensor_is_named(checkpoint, part, damage, message):
 
 def test_a_newer_format_is_refused(checkpoint):
     config = json.loads((checkpoint / "config.json").read_text())
-    config["quantization_config"]["hf_gptq_qat"]["format_version"] = 3
+    config["quantization_config"]["hf_gptq_qat"]["format_version"] = 99
     (checkpoint / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match="format_version 3"):
+    with pytest.raises(ValueError, match="format_version 99"):
         AutoModelForCausalLM.from_pretrained(checkpoint)
 
 

@@ -1,3 +1,5 @@
+import csv
+import gzip
 import itertools
 import json
 
@@ -114,9 +116,67 @@ def test_bad_sources_are_named(read, source, message):
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
-    [("a.jsonl", b'"a"\n{', "line 2"), ("a.txt", "é".encode("utf-16"), "not UTF-8"), ("a.csv", b"text\na", "not read")],
+    [
+        ("a.jsonl", b'"a"\n{', "line 2"),
+        ("a.json", b'[\n"a",\n{', "line 3"),
+        ("a.txt", "é".encode("utf-16"), "not UTF-8"),
+        ("a.txt", "abc".encode("utf-16-le"), "not UTF-8"),
+        ("a.xlsx", b"PK", "not read"),
+        ("a.txt.gz", b"plain", "could not be read"),
+        ("a.parquet", b"plain", "could not be read"),
+        ("a.csv", b"question,answer\na,b", "question,answer"),
+        ("a.csv", b"Text,content\na,b", "Text, content"),
+        ("a.csv", b"id,text\n1,one, two", "put text in quotes"),
+        ("a.csv", b'id,text\n1,"never closed\n2,b', "could not be read"),
+    ],
 )
 def test_bad_files_are_named(read, tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("above", ["", "\ufeff", "My export, of today\r\n\r\n", "sep=;\n"])
+@pytest.mark.parametrize("header", [["text"], ["id", "Text"], ["CONTENT", "source"]])
+def test_tables_give_the_same_tokens_however_they_were_saved(read, tmp_path, separator, above, header):
+    texts = [*LINES, 'a, b; "c"\td', "two\nlines", "NA", "007"]
+    with (tmp_path / "a.csv").open("w", encoding="utf-8", newline="") as file:
+        file.write(above)
+        rows = [[text if name.lower() in ("text", "content") else "x" for name in header] for text in texts]
+        csv.writer(file, delimiter=separator, quoting=csv.QUOTE_ALL).writerows([header, [], *rows, [""] * len(header)])
+    assert read(tmp_path / "a.csv") == read(texts)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    "value", [LINES, [{"text": line} for line in LINES], {"text": LINES}, {"version": 1, "data": LINES}]
+)
+def test_json_in_one_piece(read, tmp_path, value, indent):
+    (tmp_path / "a.json").write_text(json.dumps(value, indent=indent))
+    assert read(tmp_path / "a.json") == read(LINES)
+
+
+def test_parquet_gzip_folders_and_saved_datasets(read, tmp_path):
+    table = pytest.importorskip("datasets").Dataset.from_dict({"Text": LINES})
+    table.to_parquet(tmp_path / "a [1].parquet")
+    table.save_to_disk(tmp_path / "saved")
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress("\n".join(LINES).encode()))
+    (folder := tmp_path / "folder").mkdir()
+    for name, lines in {"train-1.txt": LINES[:9], "train-2.txt": LINES[9:], "test.txt": "x", "README.md": "y"}.items():
+        (folder / name).write_text("\n".join(lines), "utf-8")
+    for name in ("a [1].parquet", "saved", "a.txt.gz", "folder"):
+        assert read(tmp_path / name) == read(LINES), name
+
+
+@pytest.mark.parametrize(("name", "write"), [("a.txt", str), ("a.jsonl", json.dumps), ("a.csv", str)])
+def test_only_the_start_of_a_huge_file_is_read(tmp_path, name, write):
+    with (tmp_path / name).open("wb") as file:
+        file.write("\n".join(map(write, ["text", *LINES * 40])).encode())
+        file.truncate(10**10)  # a hole, which would be refused if it were read
+    assert LINES[1] in itertools.islice(documents(tmp_path / name, "train"), 50)
+
+
+def test_an_unreachable_hub_dataset_is_named(read):
+    with pytest.raises(ValueError, match="'nobody/nothing' is not a file, and could not be read as a Hub dataset"):
+        read("nobody/nothing")

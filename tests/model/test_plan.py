@@ -1,8 +1,11 @@
 import pytest
+import torch
 
 from conftest import tiny_model
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.model.plan import make_plan
+
+MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 
 
 def group_sizes(model, **settings):
@@ -44,8 +47,24 @@ def test_mistakes_are_refused(settings, message):
         make_plan(tiny_model(), Recipe(**settings))
 
 
-def test_unsupported_models_are_refused():
-    with pytest.raises(ValueError, match="not a causal language model"):
-        make_plan(tiny_model().base_model, Recipe())
-    with pytest.raises(ValueError, match="mixture of experts"):
-        make_plan(tiny_model("mixtral"), Recipe())
+def test_experts_are_symmetric_and_routers_stay_in_float():
+    plan = make_plan(tiny_model("qwen2_moe", **MIXTURE, shared_expert_intermediate_size=64), Recipe())
+    assert {scheme.symmetric for name, scheme in plan.schemes.items() if ".experts." in name} == {True}
+    assert not plan.schemes["model.layers.0.mlp.shared_expert.gate_proj"].symmetric
+    assert "routes" in plan.left_in_float["model.layers.0.mlp.shared_expert_gate"]
+
+
+def test_ignoring_one_expert_leaves_its_whole_module_in_float():
+    plan = make_plan(tiny_model("qwen3_moe", **MIXTURE), Recipe(ignore=["layers.0.mlp.experts.1"]))
+    assert plan.left_in_float["model.layers.0.mlp.experts"] == "ignored"
+    assert list(plan.experts) == ["model.layers.1.mlp.experts"]
+
+
+def test_a_subclass_of_linear_is_taken_only_if_it_computes_the_same():
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = tiny_model("falcon")
+    model.transformer.h[0].mlp.dense_h_to_4h = Doubled(128, 512)
+    assert set(make_plan(model, Recipe()).left_in_float) == {"transformer.h.0.mlp.dense_h_to_4h", "lm_head"}

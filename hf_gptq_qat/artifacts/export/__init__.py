@@ -5,6 +5,8 @@ from typing import Any
 
 from hf_gptq_qat.artifacts.export import dense, gguf_file, gptq
 from hf_gptq_qat.artifacts.folder import check_writable, staged
+from hf_gptq_qat.artifacts.save import write_processor
+from hf_gptq_qat.model.task import Task, task_of
 
 FORMATS = {"gguf": gguf_file, "gptq": gptq, "dense": dense}
 
@@ -13,6 +15,8 @@ def objection(model: Any, name: str) -> str | None:
     """Why format `name` cannot hold this model, if it cannot."""
     if model.hf_quantizer.quantization_config.activation_bits:
         return "it has no place for the scales of 8-bit activations"
+    if name != "dense" and task_of(model) is not Task.CAUSAL:
+        return "only causal language models are written"
     return FORMATS[name].objection(model)
 
 
@@ -29,6 +33,7 @@ def export(model: Any, out: Path, name: str) -> Path:
         raise ValueError(f"the {name} format cannot hold this model: {reason}")
     if name != "gguf":
         with staged(out, set()) as new:
+            write_processor(model, new)
             FORMATS[name].write(model, new)
         return out
     file = out if _is_file(out, name) else out / "model.gguf"

@@ -14,7 +14,8 @@ from hf_gptq_qat.core.solver import stack_rows
 from hf_gptq_qat.model.layers import packed_layers
 
 BLOCK = 32
-Arch, Kind = gguf.MODEL_ARCH, gguf.GGMLQuantizationType
+Arch = gguf.MODEL_ARCH
+Kind = gguf.GGMLQuantizationType
 ARCHITECTURES = {"llama": Arch.LLAMA, "mistral": Arch.LLAMA, "qwen2": Arch.QWEN2, "qwen3": Arch.QWEN3}
 KINDS = {(4, True): Kind.Q4_0, (4, False): Kind.Q4_1, (8, True): Kind.Q8_0}  # by bits and symmetry
 FLOATS = {torch.bfloat16: Kind.BF16, torch.float16: Kind.F16, torch.float32: Kind.F32}

@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from hf_gptq_qat.artifacts.export.half import half_objection
 from hf_gptq_qat.core.packing import pack
 from hf_gptq_qat.model.layers import find_blocks, float_layers, packed_layers
+from hf_gptq_qat.model.mixtures import split_modules
 from hf_gptq_qat.nn.linear import PackedLayer
 
 GROUP_SIZES = (-1, 16, 32, 64, 128, 256)
 
 
 def objection(model: Any) -> str | None:
+    if split_modules(model):
+        return "mixtures of experts are not written"
     for name, layer in packed_layers(model).items():
         if layer.in_features % 32 or layer.out_features % 32:
             return f"its readers need multiples of 32, and {name} is {layer.out_features} by {layer.in_features}"

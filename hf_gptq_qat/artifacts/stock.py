@@ -1,0 +1,59 @@
+"""What stock transformers would make of a packed model. Where it would misread one, the config must stop it."""
+
+import copy
+from typing import Any
+
+import torch
+
+from hf_gptq_qat.core.recipe import Recipe
+from hf_gptq_qat.model.layers import packed_layers
+from hf_gptq_qat.model.mixtures import split_modules, stock_names
+
+
+def skeleton_of(model: Any) -> Any:
+    """The same architecture in float, with no weights."""
+    with torch.device("meta"):
+        return type(model)(copy.deepcopy(model.config))
+
+
+def misreading(model: Any) -> str | None:
+    """Why it would fill some weights with random numbers, if it would."""
+    kinds = {type(module): module for module in split_modules(model).values()}
+    if any(stock_names(model, module) != module.projections for module in kinds.values()):
+        return "it cannot fuse this architecture's experts again"
+    return None
+
+
+def must_expand(model: Any, recipe: Recipe) -> bool:
+    """Whether to ask for `dequantize`, which expands weights as they are read: by one scheme, with no input scales."""
+    layers = _outside_experts(model)
+    if any(layer.transposed for layer in layers.values()):
+        return True
+    one_scheme = recipe.group_size in (-1, "tensor") or len({layer.group_size for layer in layers.values()}) == 1
+    return one_scheme and not recipe.activation_bits and not misreading(model) and _reads_weights(model)
+
+
+def stock_objection(model: Any, recipe: Recipe) -> str | None:
+    if reason := misreading(model):
+        return reason
+    if not must_expand(model, recipe) and _reads_weights(model):
+        return "this architecture reads the weight of a quantized layer when it is loaded"
+    return None
+
+
+def _outside_experts(model: Any) -> dict[str, Any]:
+    in_experts = tuple(f"{name}." for name in split_modules(model))
+    return {name: layer for name, layer in packed_layers(model).items() if not name.startswith(in_experts)}
+
+
+def _reads_weights(model: Any) -> bool:
+    """It initializes each module after loading, when a packed layer has no `weight`."""
+    skeleton = skeleton_of(model)
+    for name in _outside_experts(model):
+        del skeleton.get_submodule(name).weight
+    try:
+        with torch.device("meta"):
+            skeleton.initialize_weights()
+    except AttributeError:
+        return True
+    return False

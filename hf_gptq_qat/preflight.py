@@ -1,0 +1,146 @@
+"""What a run will do and cost, from a model with no weights. docs/preflight.md gives the estimates' method."""
+
+import os
+import time
+from typing import Any
+
+import torch
+
+from hf_gptq_qat.core.hessian import BAND
+from hf_gptq_qat.core.packing import PackedWeight
+from hf_gptq_qat.core.recipe import Recipe
+from hf_gptq_qat.data.rows import STEP_TOKENS, row_length, size
+from hf_gptq_qat.data.splits import EXTRA_SHARE, POOL, read_documents, read_rows
+from hf_gptq_qat.kernels.cpu_dense import product_dtype
+from hf_gptq_qat.model.layers import matrix
+from hf_gptq_qat.model.mixtures import split_experts, split_modules
+from hf_gptq_qat.model.plan import make_plan
+from hf_gptq_qat.model.task import Task, require_causal, task_of
+
+HEADER_BYTES = 110  # for each tensor, in a safetensors file
+LIBRARY_BYTES = 0.7e9
+STREAM_COPIES = 5.5  # of a token's hidden and widest vectors, that the two paused passes hold between them
+EFFICIENCY = {"forward": 0.65, "sampling": 0.4}  # the share of the device's best rate that each kind of work reaches
+SOLVE_SECONDS = 2e-7  # a weight
+
+
+def check_sources(model: Any, tokenizer: Any, dataset: Any, eval_dataset: Any, max_length: int) -> None:
+    """Read a first row from each source that can give it again."""
+    if dataset is None and eval_dataset is None:
+        require_causal(model, "write its own text: pass a dataset")
+    for source, split, name in ((dataset, "train", "dataset"), (eval_dataset, "test", "eval_dataset")):
+        if _can_be_read_twice(source):
+            read_rows(read_documents(source, split, model), model, tokenizer, max_length, 1, name)
+
+
+def _can_be_read_twice(source: Any) -> bool:
+    """A file, a folder or a Hub id can. A pipe or a generator cannot."""
+    named = isinstance(source, str | os.PathLike)
+    return named and (os.path.isfile(source) or os.path.isdir(source) or not os.path.exists(source))
+
+
+def preflight(
+    skeleton: Any, tokenizer: Any, recipe: Recipe, dataset: Any, eval_dataset: Any, device: torch.device
+) -> dict[str, Any]:
+    """`skeleton` is on the meta device, and is used up."""
+    plan = make_plan(skeleton, recipe)
+    if recipe.method != "rtn" and dataset is None:
+        require_causal(skeleton, "write its own text: pass a dataset")
+    check_sources(skeleton, tokenizer, dataset, eval_dataset, recipe.max_length)
+    tokens = _tokens(skeleton, tokenizer, recipe, dataset, eval_dataset)
+    float_bytes = sum(parameter.nbytes for parameter in skeleton.parameters())
+    split_experts(skeleton, plan.experts)
+    weights = {name: matrix(skeleton.get_submodule(name)) for name in plan.schemes}
+    packed = [
+        part
+        for name, scheme in plan.schemes.items()
+        for part in PackedWeight.empty(weights[name], scheme.bits, scheme.group_size, scheme.symmetric)
+        if isinstance(part, torch.Tensor)
+    ]
+    saved = {id(tensor): tensor.nbytes for tensor in skeleton.state_dict(keep_vars=True).values()}
+    size_change = sum(part.nbytes for part in packed) - sum(weight.nbytes for weight in weights.values())
+    return {
+        "layers": {
+            name: {"group_size": one.group_size, "symmetric": one.symmetric} for name, one in plan.schemes.items()
+        },
+        "left_in_float": plan.left_in_float,
+        "tokens": tokens,
+        "packed_share": sum(map(torch.numel, weights.values())) / sum(map(torch.numel, skeleton.parameters())),
+        "float_bytes": float_bytes,
+        "output_bytes": sum(saved.values()) + size_change + HEADER_BYTES * (len(saved) + len(packed)),
+        "peak_bytes": round(LIBRARY_BYTES + float_bytes + _working_bytes(skeleton, weights, recipe, tokens)),
+        "seconds": round(_seconds(skeleton, weights, recipe, tokens, device), 1),
+    }
+
+
+def _tokens(model: Any, tokenizer: Any, recipe: Recipe, dataset: Any, eval_dataset: Any) -> dict[str, int]:
+    length = row_length(model, recipe.max_length)
+
+    def count(source: Any, split: str, rows: int) -> int:
+        if not _can_be_read_twice(source):
+            return rows * length
+        found = read_rows(read_documents(source, split, model), model, tokenizer, length, POOL * rows, "the text")
+        return sum(map(size, found)) * min(rows, len(found)) // len(found)
+
+    calibration = 0 if recipe.method == "rtn" else count(dataset, "train", recipe.num_samples)
+    slice_rows = min(recipe.eval_samples, max(4, recipe.num_samples // 8))
+    test = count(eval_dataset, "test", recipe.eval_samples) if eval_dataset else count(dataset, "train", slice_rows)
+    extra = 0
+    if recipe.method == "qat" and task_of(model) is Task.CAUSAL:
+        extra = (
+            int(calibration * EXTRA_SHARE * bool(dataset))
+            if recipe.extra_samples is None
+            else recipe.extra_samples * length
+        )
+    sampled = extra + (0 if dataset else calibration + (0 if eval_dataset else test))
+    return {"calibration": calibration + extra, "test": test, "sampled": sampled}
+
+
+def _working_bytes(model: Any, weights: dict[str, torch.Tensor], recipe: Recipe, tokens: dict[str, int]) -> float:
+    widths = [weight.shape[1] for weight in weights.values()]
+    solving = 30 * max(map(torch.numel, weights.values()))
+    if recipe.method == "rtn":
+        return solving
+    streams = STREAM_COPIES * tokens["calibration"] * (min(widths) + max(widths)) * model.dtype.itemsize
+    calibrating = streams + solving + 32 * max(widths) ** 2
+    if recipe.method != "qat":
+        return calibrating
+    outputs = sum(4 * len(weight) * min(len(weight), BAND) for weight in weights.values())
+    training = 20 * sum(map(torch.numel, weights.values())) if max(recipe.budgets) else 0
+    return max(calibrating + outputs, training + streams / 2)
+
+
+def _seconds(
+    model: Any, weights: dict[str, torch.Tensor], recipe: Recipe, tokens: dict[str, int], device: torch.device
+) -> float:
+    """Arithmetic over the rate that this device shows now."""
+    config, head = model.config.get_text_config(), model.get_output_embeddings()
+    routed = sum(parameter.numel() for module in split_modules(model).values() for parameter in module.parameters())
+    experts = max((len(module._modules) for module in split_modules(model).values()), default=1)
+    idle = routed * max(0, 1 - (getattr(config, "num_experts_per_tok", None) or 2) / experts)
+    logits = 0 if head is None else 2 * head.weight.numel()
+    tables = sum(module.weight.numel() for module in model.modules() if isinstance(module, torch.nn.Embedding))
+    untied = 0 if head is None or getattr(config, "tie_word_embeddings", False) else head.weight.numel()
+    body = 2 * (sum(map(torch.numel, model.parameters())) - tables - untied - idle)
+    planned = sum(map(torch.numel, weights.values()))
+
+    work = 2 * tokens["test"] * (body + logits) + tokens["calibration"] * (2 * body + 2.5 * max(0, planned - idle))
+    if recipe.method == "qat":
+        backward = STEP_TOKENS * (3 * sum(recipe.budgets) + max(recipe.budgets))
+        work += (backward + 3.1 * tokens["calibration"]) * (body + logits)
+    flops = work / EFFICIENCY["forward"] + tokens["sampled"] * (body + logits) / EFFICIENCY["sampling"]
+    return (
+        flops / _rate(device, model.dtype) + planned * SOLVE_SECONDS * {"rtn": 0.1, "gptq": 1, "qat": 3}[recipe.method]
+    )
+
+
+def _rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Floating-point operations a second, in one large product."""
+    width = 1024 if device.type == "cpu" else 8192
+    x = torch.ones(width, width, device=device, dtype=product_dtype(dtype) if device.type == "cpu" else dtype)
+    times = []
+    for _ in range(6):
+        started = time.perf_counter()
+        (x @ x)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * width**3 / min(times)
