@@ -21,13 +21,13 @@ MIXTURES = ["mixtral", "qwen2_moe", "deepseek_v3"]
         *((kind, "gptq", SAME) for kind in DENSE + HYBRIDS + MIXTURES),
         *((kind, "qat", SAME) for kind in ("gemma3n_text", "qwen3_next")),
         ("gpt_oss", "gptq", PLUGIN_ONLY),
-        ("dbrx", "gptq", REFUSED),
+        ("llama4_text", "gptq", REFUSED),
     ],
 )
 def test_the_round_trip(tmp_path, kind, method, outcome):
     result = round_trip(kind, tmp_path, method=method, qat_steps=1, extra_samples=0)
     assert result.outcome == outcome, result.note
-    assert outcome == REFUSED or int(result.packed[:-1]) > 50
+    assert outcome == REFUSED or int(result.packed.split()[1][:-1]) > 75
 
 
 @pytest.fixture(scope="module")

@@ -22,6 +22,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from hf_gptq_qat import GptqQatConfig
+from hf_gptq_qat.artifacts.manifest import packed_share
+from hf_gptq_qat.model.layers import find_blocks
 from scripts.tiny_models import tiny_config, tiny_random_model
 
 IDS = torch.randint(3, 250, (20, 32), generator=torch.Generator().manual_seed(0))
@@ -66,7 +68,8 @@ def round_trip(kind: str, folder: Path, **settings: Any) -> Result:
         return Result(REFUSED, note=_brief(error))
     model.save_pretrained(folder / "packed")
     expected, manifest = logits(model), model.quantization_manifest
-    packed = f"{manifest['size']['packed_share']:.0%}"
+    shares = [packed_share(model), packed_share(torch.nn.ModuleList(map(model.get_submodule, find_blocks(model))))]
+    packed = ", ".join(f"{share:.0%}" for share in shares)
     rounded = AutoModelForCausalLM.from_pretrained(folder / "float", quantization_config=replace(config, method="rtn"))
     # Some random models are chaotic, so rounding sets the scale of the error.
     if (expected - floats).norm() > max(0.3 * floats.norm(), 1.5 * (logits(rounded) - floats).norm()):
@@ -94,7 +97,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    print("| Architecture | Result | Packed | Note |\n|---|---|---|---|")
+    print("| Architecture | Result | Packed: of all, of the blocks | Note |\n|---|---|---|---|")
     for kind in given.kinds:
         with tempfile.TemporaryDirectory() as folder:
             try:

@@ -12,7 +12,7 @@ SIZES = {
         lru_width attention_hidden_size input_embedding_size output_embedding_size ple_embed_dim dim""",
     192: """intermediate_size ffn_dim n_inner d_ff dff d_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size
         hidden_dim intermediate_size_mlp dense_intermediate_size mlp_dim prefix_dense_intermediate_size
-        feed_forward_size dim_ff""",
+        feed_forward_size dim_ff first_dense_intermediate_size""",
     64: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size
         moe_shared_expert_intermediate_size share_expert_dim kv_lora_rank q_lora_rank o_lora_rank
         expert_intermediate_size hidden_size_per_layer_input moe_latent_size routed_expert_hidden_size""",
@@ -25,13 +25,14 @@ SIZES = {
         linear_num_key_heads linear_num_value_heads linear_num_heads
         num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num""",
     2: """num_key_value_heads swa_num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts
-        experts_per_token decoder_layers encoder_layers num_decoder_layers num_encoder_layers depth o_groups""",
+        experts_per_token num_experts_per_token decoder_layers encoder_layers num_decoder_layers num_encoder_layers depth o_groups""",
     1: "n_group topk_group first_k_dense_replace n_groups mamba_n_groups num_dense_layers",
-    VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
+    VOCABULARY: "vocab_size decoder_vocab_size shape_vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     256: "max_position_embeddings n_positions max_seq_len max_target_positions",
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+NEEDED = ("num_experts", "n_routed_experts", "num_experts_per_tok")  # some configs have no default
 LAYERS = 4
 LARGEST = 30e6  # parameters: beyond that, some size was not found
 
@@ -41,6 +42,13 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "bamba": MAMBA | {"attn_layer_indices": [1]},
     "falcon_h1": MAMBA | {"mamba_d_ssm": 256},
     "granitemoehybrid": MAMBA | {"layer_types": ["mamba", "attention"] * 2},
+    **{kind: {"head_dim": 32} for kind in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    **{kind: {"global_head_dim": 32} for kind in ("gemma4_text", "gemma4_unified_text")},
+    "dots1": {"n_shared_experts": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "nemotron": {"num_key_value_heads": 2},
+    "recurrent_gemma": {"intermediate_size": 256},
+    "zaya": {"num_experts_per_tok": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "mamba2": {"num_heads": 8},
@@ -57,7 +65,7 @@ def _shrunk(config: Any, changes: dict[str, Any]) -> Any:
     settings = config.to_dict()
     depth = next((settings[name] for name in DEPTHS if isinstance(settings.get(name), int)), None)
     for name, value in list(settings.items()):
-        if name.startswith("_") or name in ("model_type", "transformers_version"):
+        if name.startswith("_") or name in ("model_type", "transformers_version", "per_layer_config"):
             del settings[name]
         elif isinstance(inner := vars(config).get(name), PreTrainedConfig):
             settings[name] = _shrunk(inner, SPECIAL.get(inner.model_type, {}))
@@ -65,7 +73,7 @@ def _shrunk(config: Any, changes: dict[str, Any]) -> Any:
             settings[name] = [SMALL.get(name, entry) for entry in _every_kind(value)]
         elif type(value) is int and name in (*SMALL, *DEPTHS):
             settings[name] = SMALL.get(name, min(value, LAYERS))
-        elif name in ("num_experts", "n_routed_experts", "num_experts_per_tok") and value is None:
+        elif name in NEEDED and value is None:
             settings[name] = SMALL[name]
         elif name.endswith(("token_id", "token_index")) and value is not None and max(_listed(value)) >= VOCABULARY:
             settings[name] = 1 if name.startswith(("bos", "eos", "pad")) else VOCABULARY - 1

@@ -1,19 +1,10 @@
 """What stock transformers would make of a packed model. Where it would misread one, the config must stop it."""
 
-import copy
 from typing import Any
 
-import torch
-
 from hf_gptq_qat.core.recipe import Recipe
-from hf_gptq_qat.model.layers import packed_layers
+from hf_gptq_qat.model.layers import initialization_reads, packed_layers
 from hf_gptq_qat.model.mixtures import split_modules, stock_names
-
-
-def skeleton_of(model: Any) -> Any:
-    """The same architecture in float, with no weights."""
-    with torch.device("meta"):
-        return type(model)(copy.deepcopy(model.config))
 
 
 def misreading(model: Any) -> str | None:
@@ -30,13 +21,18 @@ def must_expand(model: Any, recipe: Recipe) -> bool:
     if any(layer.transposed for layer in layers.values()):
         return True
     one_scheme = recipe.group_size in (-1, "tensor") or len({layer.group_size for layer in layers.values()}) == 1
-    return one_scheme and not recipe.activation_bits and not misreading(model) and _reads_weights(model)
+    return (
+        one_scheme
+        and not recipe.activation_bits
+        and not misreading(model)
+        and initialization_reads(model, _outside_experts(model))
+    )
 
 
 def stock_objection(model: Any, recipe: Recipe) -> str | None:
     if reason := misreading(model):
         return reason
-    if not must_expand(model, recipe) and _reads_weights(model):
+    if not must_expand(model, recipe) and initialization_reads(model, _outside_experts(model)):
         return "this architecture reads the weight of a quantized layer when it is loaded"
     return None
 
@@ -44,16 +40,3 @@ def stock_objection(model: Any, recipe: Recipe) -> str | None:
 def _outside_experts(model: Any) -> dict[str, Any]:
     in_experts = tuple(f"{name}." for name in split_modules(model))
     return {name: layer for name, layer in packed_layers(model).items() if not name.startswith(in_experts)}
-
-
-def _reads_weights(model: Any) -> bool:
-    """It initializes each module after loading, when a packed layer has no `weight`."""
-    skeleton = skeleton_of(model)
-    for name in _outside_experts(model):
-        del skeleton.get_submodule(name).weight
-    try:
-        with torch.device("meta"):
-            skeleton.initialize_weights()
-    except AttributeError:
-        return True
-    return False

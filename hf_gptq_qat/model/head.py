@@ -25,6 +25,8 @@ def head_inputs(model: PreTrainedModel, batch: Batch) -> Tensor:
         return _scored(output.get("logits", output[0]), batch)
 
     def keep(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        if args[0].dim() != 3:
+            raise ValueError(f"{type(model).__name__} predicts several tokens at once, so it cannot be evaluated")
         states.append(args[0][:, :-1].flatten(0, -2) if isinstance(batch, Tensor) else _scored(args[0], batch))
         return args[0][:, :1]
 

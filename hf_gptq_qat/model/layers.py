@@ -1,5 +1,6 @@
 """Find blocks and linear layers, and swap layers for packed ones and back."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -44,9 +45,9 @@ def is_transposed(layer: nn.Module) -> bool:
 
 
 def find_blocks(model: Any) -> list[str]:
-    """The names of the blocks: the members of the list of modules that holds the most linear weights.
+    """The names of the blocks: the members of the list of modules with the most linear weights, and of any like it.
 
-    An encoder-decoder has two such lists. Of a model that also sees or hears, only the language tower counts.
+    An encoder-decoder has one on each side. Of a model that also sees or hears, only the language tower counts.
     """
     towers = [model]
     if model.config.is_encoder_decoder:
@@ -58,7 +59,8 @@ def find_blocks(model: Any) -> list[str]:
         sizes = {stack: _weights_in(stack) for stack in tower.modules() if isinstance(stack, nn.ModuleList)}
         if any(sizes.values()):
             largest = max(sizes, key=lambda stack: sizes[stack])
-            blocks += [f"{names[largest]}.{index}" for index, _ in largest.named_children()]
+            for stack in (stack for stack in sizes if sizes[stack] and type(stack[0]) is type(largest[0])):
+                blocks += [f"{names[stack]}.{index}" for index, _ in stack.named_children()]
     if not blocks:
         raise ValueError(f"{type(model).__name__} has no list of blocks with linear layers to quantize")
     return list(dict.fromkeys(blocks))
@@ -99,3 +101,16 @@ def unpack_layers(model: nn.Module, names: Iterable[str], dtype: torch.dtype) ->
         set_matrix(layer, packed.values().to(dtype))
         layer.register_parameter("bias", packed.bias)
         model.set_submodule(name, layer.train(packed.training))
+
+
+def initialization_reads(model: Any, names: Iterable[str]) -> bool:
+    """Whether it reads the weight of any of these layers. Stock transformers runs it when a packed layer has none."""
+    with torch.device("meta"):
+        skeleton = type(model)(copy.deepcopy(model.config))
+        for name in names:
+            del skeleton.get_submodule(name).weight
+        try:
+            skeleton.initialize_weights()
+        except AttributeError:
+            return True
+    return False

@@ -10,13 +10,13 @@ from fnmatch import fnmatchcase
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from hf_gptq_qat.core.grid import Scheme
 from hf_gptq_qat.core.recipe import Recipe
-from hf_gptq_qat.model.layers import find_blocks, float_layers, matrix
+from hf_gptq_qat.model.layers import find_blocks, float_layers, initialization_reads, matrix
 from hf_gptq_qat.model.mixtures import check_experts, expert_layers, find_routers, projection_names
 
 
@@ -81,6 +81,9 @@ def make_plan(model: PreTrainedModel, recipe: Recipe) -> Plan:
         raise ValueError(f"no layer is left to quantize ({counted})")
     alike = [name for name in sizes if kind is Conv1D or name in in_experts]
     sizes |= _one_size({name: matrix(layers[name]).shape[1] for name in alike}, recipe)
+    for name in _odd_ones_out(model, {name: matrix(layers[name]) for name in sizes if name not in alike}, recipe):
+        left_in_float[name] = "stock transformers reads this architecture with one group size only"
+        del sizes[name]
     schemes = {
         name: Scheme(recipe.bits, size, recipe.symmetric or name in in_experts, recipe.group_size == "tensor")
         for name, size in sizes.items()
@@ -97,6 +100,15 @@ def _one_size(widths: dict[str, int], recipe: Recipe) -> dict[str, int]:
     if (common := _group_size(math.gcd(*widths.values()), recipe)) is None:
         raise ValueError(f"{next(iter(widths))} and the layers like it need one group size, and none divides them all")
     return dict.fromkeys(widths, common)
+
+
+def _odd_ones_out(model: PreTrainedModel, weights: dict[str, Tensor], recipe: Recipe) -> list[str]:
+    """The layers that need a smaller group, if they are few and would cost the checkpoint its stock loader."""
+    if recipe.group_size in (-1, "tensor"):
+        return []
+    odd = [name for name, weight in weights.items() if weight.shape[1] % int(recipe.group_size)]
+    few = 0 < sum(weights[name].numel() for name in odd) < sum(map(torch.numel, weights.values())) / 8
+    return odd if few and initialization_reads(model, weights) else []
 
 
 def _acts_as_linear(layer: nn.Module) -> bool:
