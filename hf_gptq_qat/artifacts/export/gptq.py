@@ -14,8 +14,11 @@ from hf_gptq_qat.core.packing import pack
 from hf_gptq_qat.model.layers import find_blocks, float_layers, packed_layers
 from hf_gptq_qat.model.mixtures import split_modules
 from hf_gptq_qat.nn.linear import PackedLayer
+from hf_gptq_qat.version import __version__
 
 GROUP_SIZES = (-1, 16, 32, 64, 128, 256)
+# Older writers corrupted a zero point of 0, so GPTQModel reads asymmetric files only if they name this release.
+ZERO_POINTS_AS_IN = "gptqmodel:0.9.0"
 
 
 def objection(model: Any) -> str | None:
@@ -39,6 +42,7 @@ def write(model: Any, folder: Path) -> None:
         "group_size": size,
         "sym": recipe.symmetric,
         "desc_act": False,
+        "meta": {"quantizer": [f"hf_gptq_qat:{__version__}", *([] if recipe.symmetric else [ZERO_POINTS_AS_IN])]},
     }
     if left := [name for name in float_layers(model) if name.startswith(blocks)]:
         config["dynamic"] = {f"-:^{re.escape(name)}$": {} for name in left}
