@@ -9,14 +9,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-STRIP = 256
+STRIP = 192
 TOKEN_WEIGHT = 4  # the most that a token counts for, beside the median one
 BAND = 4096  # outputs whose products with each other are kept, at most; it bounds the memory
 
 
 @contextmanager
 def fast_float32_products() -> Iterator[None]:
-    """Let a CPU with bfloat16 units use them for float32 products. The sums stay float32."""
+    """Hand float32 products to oneDNN, which may round their operands to bfloat16. The sums stay float32."""
     backend = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = backend.fp32_precision
     if torch.cpu._is_avx512_bf16_supported():
@@ -69,15 +69,18 @@ class Moments:
 class OutputMoments:
     """Sums over tokens of `g g'`, for gradients `g` at a layer's output, in square bands down the diagonal."""
 
-    def __init__(self, outputs: int, device: torch.device) -> None:
+    def __init__(self, outputs: int, device: torch.device, sizes: list[int]) -> None:
+        """`sizes` are the batches' tokens."""
         widths = map(len, torch.empty(outputs).chunk(math.ceil(outputs / BAND)))
         self._uppers = [torch.zeros((width, width), dtype=torch.float32, device=device) for width in widths]
-        self.norms: dict[int, Tensor] = {}  # of each token's gradient, by batch
+        # Of each token's gradient. Made later, each would pin the heap among a pass's activations.
+        self.norms = torch.zeros(sum(sizes), 1, device=device).split(sizes)
 
-    def add(self, gradients: Tensor, batch: int = 0) -> None:
+    def add(self, gradients: Tensor, batch: int) -> None:
         # A few tokens would outweigh all the rest, so none counts for more than the median one.
         norms = gradients.norm(dim=1, keepdim=True, dtype=torch.float32)
-        self.norms[batch] = norms
+        if len(norms) == len(self.norms[batch]):
+            self.norms[batch].copy_(norms)
         clipped = gradients * (norms.median() / norms).clamp(max=1).nan_to_num(0).to(gradients.dtype)
         with fast_float32_products():
             for upper, part in zip(self._uppers, clipped.chunk(len(self._uppers), dim=1), strict=True):
@@ -90,7 +93,7 @@ class OutputMoments:
 
 def token_weights(outputs: list[OutputMoments], batch: int, tokens: int) -> Tensor | None:
     """What to multiply a batch's inputs by, so that a token counts more where the predictions mind its outputs more."""
-    norms = [one.norms.pop(batch) for one in outputs if len(one.norms.get(batch, ())) == tokens]
+    norms = [one.norms[batch] for one in outputs if len(one.norms[batch]) == tokens]
     if not norms:
         return None
     joint = torch.cat(norms, 1).norm(dim=1, keepdim=True)
@@ -99,9 +102,14 @@ def token_weights(outputs: list[OutputMoments], batch: int, tokens: int) -> Tens
 
 def _add_squares(upper: Tensor, rows: Tensor) -> None:
     """Add `rows' rows`. It is symmetric, so the upper half is enough."""
-    x = rows.float()
+    x = _multipliable(rows)
     for start in range(0, x.shape[1], STRIP):
-        upper[start : start + STRIP, start:].addmm_(x[:, start : start + STRIP].T, x[:, start:])
+        upper[start : start + STRIP, start:] += x[:, start : start + STRIP].T @ x[:, start:]
+
+
+def _multipliable(x: Tensor) -> Tensor:
+    """Each batch's sums may be rounded to bfloat16, which is far below the damping. They would overflow float16."""
+    return x if x.dtype == torch.bfloat16 and x.is_cpu and torch.cpu._is_avx512_bf16_supported() else x.float()
 
 
 def _mirrored(upper: Tensor) -> Tensor:
@@ -109,9 +117,7 @@ def _mirrored(upper: Tensor) -> Tensor:
 
 
 def _summed(left: Tensor, right: Tensor) -> Tensor:
-    if right.dtype == torch.float16:  # a sum over tokens would overflow it
-        return left.float().T @ right.float()
-    return left.to(right.dtype).T @ right
+    return left.float().T @ right.float() if right.dtype == torch.float16 else left.to(right.dtype).T @ right
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def tokenize(documents: Iterable[Document], model: PreTrainedModel, tokenizer: A
 def size(row: Batch) -> int:
     """Its tokens. Sound counts a token a frame, and an image one a patch of 16 by 16."""
     if isinstance(row, Tensor):
-        return len(row)
+        return row.numel()
     if "input_ids" in row:
         return row["input_ids"].numel()
     numbers_a_token = {"input_features": 160, "input_values": 320, "pixel_values": 768}

@@ -5,11 +5,12 @@ import random
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from hf_gptq_qat.data.rows import chat_opening, opening_tokens, row_length, vocabulary_size
-from hf_gptq_qat.kernels.cpu_attention import FastDecodeAttention
+from hf_gptq_qat.kernels.cpu_attention import FastAttention
 from hf_gptq_qat.model.checks import blame_overflow
 from hf_gptq_qat.model.task import Batch, require_causal
 from hf_gptq_qat.progress import progress
@@ -18,6 +19,8 @@ PIECE_LENGTH = 128  # a row joins several pieces: they cost less attention than 
 BATCH_PIECES = 128
 CHAT_EVERY = 8
 TOP_K = 1000
+SHELF = 256  # tokens
+DRAW_ROWS = 16  # their scores stay in cache
 
 
 def sample_rows(
@@ -31,7 +34,7 @@ def sample_rows(
     chance = random.Random(f"{split} {seed}")
     prompts = _prompts(model, tokenizer, count * pieces_a_row, piece_length, chance)
     generator = torch.Generator().manual_seed(chance.getrandbits(63))
-    with progress(f"Sampling {split} text", len(prompts) * (piece_length - 1), "token") as bar, FastDecodeAttention():
+    with progress(f"Sampling {split} text", len(prompts) * (piece_length - 1), "token") as bar, FastAttention():
         pieces = [
             _continue(model, prompts[start : start + BATCH_PIECES], piece_length, generator, bar)
             for start in range(0, len(prompts), BATCH_PIECES)
@@ -52,16 +55,29 @@ def _prompts(model: PreTrainedModel, tokenizer: Any, count: int, length: int, ch
     return [[*opening, chance.choice(ordinary)] for opening in openings]
 
 
+def _draw(scores: Tensor, generator: torch.Generator) -> Tensor:
+    """A token from each row's `TOP_K` likeliest.
+
+    Finding those is slow, so we draw from all, a shelf and then a token on it, and again only where that misses them.
+    """
+    shelves = F.pad(scores.softmax(1), (0, -scores.shape[1] % SHELF)).view(len(scores), -1, SHELF)
+    shelf = torch.multinomial(shelves.sum(2).cpu(), 1, generator=generator)
+    drawn = shelf * SHELF + torch.multinomial(shelves[range(len(scores)), shelf[:, 0]].cpu(), 1, generator=generator)
+    missed = (scores - scores.gather(1, drawn.to(scores.device))).clamp_(min=0).sign_().sum(1) >= TOP_K
+    if missed.any():
+        best, tokens = (part.cpu() for part in scores[missed].topk(TOP_K))
+        drawn[missed.cpu()] = tokens.gather(1, torch.multinomial(best.softmax(1), 1, generator=generator))
+    return drawn
+
+
 def _continue(model: Any, prompts: list[list[int]], length: int, generator: torch.Generator, bar: Any) -> Tensor:
     """Extend every prompt to `length` tokens. Prompts are fed a token a step, so they need no padding."""
     given = torch.tensor([prompt + [-1] * (length - len(prompt)) for prompt in prompts])
 
     def choose(ids: Tensor, scores: Tensor) -> Tensor:
-        # Drawing among the likeliest is far cheaper than generate's draw over the whole vocabulary.
-        best, tokens = (part.cpu() for part in scores.topk(min(TOP_K, scores.shape[1])))
-        if not best[:, 0].isfinite().all():
+        if not scores.amax(1).isfinite().all():
             blame_overflow(model, ids)
-        drawn = tokens.gather(1, torch.multinomial(best.softmax(1), 1, generator=generator))
+        drawn = torch.cat([_draw(few, generator) for few in scores.split(DRAW_ROWS if scores.is_cpu else len(scores))])
         forced = given[:, ids.shape[1], None]
         bar.update(len(ids))
         return scores.scatter_(1, forced.where(forced >= 0, drawn).to(scores.device), math.inf)

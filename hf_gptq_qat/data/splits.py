@@ -21,7 +21,7 @@ from hf_gptq_qat.model.task import Batch, Task, task_of
 SELF_SAMPLED = "self-sampled"
 HELD_OUT = "held out from dataset"
 POOL = 4  # read this many times the rows that are needed, and choose among them
-EXTRA_SHARE = 1 / 3  # self-sampled rows that QAT adds for each of the user's
+EXTRA_SHARE = 1 / 2  # self-sampled rows that QAT adds for each of the user's
 PASSAGE = 32  # tokens in a row that two texts do not share by chance
 
 

@@ -13,6 +13,7 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
+from hf_gptq_qat.kernels.cpu_attention import FastAttention
 from hf_gptq_qat.model.task import Batch, run
 from hf_gptq_qat.model.trace import Wiring, arguments, hidden_states
 
@@ -38,7 +39,8 @@ class Pass(greenlet):
         if self.goal == layer:
             return
         self.goal = layer
-        self.switch()
+        with FastAttention():
+            self.switch()
         if self.dead:
             raise ValueError(f"{layer} ran for one batch and not for another: add it to ignore, or use method='rtn'")
 
@@ -88,5 +90,5 @@ def _add_to_residual(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> Non
 def _share_residual(_: nn.Module, args: tuple[Any, ...]) -> None:
     """When the block's own sum comes into view, keep that and free our copy of it."""
     current: Any = getcurrent()
-    if args and isinstance(args[0], Tensor) and torch.equal(args[0], current.residual):
-        current.residual = args[0]
+    if args and isinstance(args[0], Tensor) and args[0] is not current.residual:
+        current.residual = args[0] if torch.equal(args[0], current.residual) else current.residual

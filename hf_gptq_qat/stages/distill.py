@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hf_gptq_qat.kernels.cpu_attention import FastAttention
 from hf_gptq_qat.model.head import Head
 from hf_gptq_qat.model.task import Batch, Task, targets_of
 from hf_gptq_qat.model.trainable import only_training, qat_layers, saturation
@@ -53,7 +54,7 @@ def train(model: PreTrainedModel, lessons: Sequence[Lesson], steps: int, rate: f
     peak_rates = [group["lr"] for group in optimizer.param_groups]
     losses, seconds, peak_bytes = [], [], 0
 
-    with only_training(model, masters + gains), progress("Training", steps, "step") as bar:
+    with only_training(model, masters + gains), progress("Training", steps, "step") as bar, FastAttention():
         for lesson, share in zip(islice(cycle(lessons), steps), schedule, strict=True):
             step_started, parts = time.perf_counter(), list[Part]()
             head.backpropagate(lesson.batch, partial(_gradient, head, lesson, parts))

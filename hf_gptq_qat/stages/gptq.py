@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_gptq_qat.core.grid import QuantizedWeight, Scheme, search_grid
-from hf_gptq_qat.core.hessian import Curvature, Moments, OutputMoments, factorize
+from hf_gptq_qat.core.hessian import Curvature, Moments, OutputMoments, factorize, fast_float32_products
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.core.solver import refit_scales, solve, solve_by_rows, stack_rows
 from hf_gptq_qat.kernels import column_rounder
@@ -59,8 +59,9 @@ def gptq(
                 target, curvature = target * factors, balanced
                 shrink_inputs(factors)
         solve_rows = partial(_solve_rows, curvature, scheme, weight.dtype, recipe.block_size)
-        quantized = solve_rows(target) if outputs is None else _solve_weighted(target, outputs, solve_rows)
-        error = curvature.energy(target - quantized.grid.decode(quantized.codes)) / curvature.energy(target)
+        with fast_float32_products():
+            quantized = solve_rows(target) if outputs is None else _solve_weighted(target, outputs, solve_rows)
+            error = curvature.energy(target - quantized.grid.decode(quantized.codes)) / curvature.energy(target)
         yield name, quantized, {"error": float(error.nan_to_num(0)), "tokens": moments.tokens, "fallbacks": fallbacks}
 
 

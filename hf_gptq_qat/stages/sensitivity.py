@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_gptq_qat.core.hessian import OutputMoments
+from hf_gptq_qat.data.rows import size
+from hf_gptq_qat.kernels.cpu_attention import FastAttention
 from hf_gptq_qat.model.head import Head
 from hf_gptq_qat.model.task import Batch, Task
 from hf_gptq_qat.model.trainable import only_training
@@ -24,6 +26,7 @@ def measure_sensitivity(
     """The second moments of gradients whose covariance at the logits is the Hessian of KL, `diag(p) - p p'`."""
     moments: dict[str, OutputMoments] = {}
     generator, head = torch.Generator().manual_seed(seed), Head(model, batches[0])
+    sizes = [size(batch) for batch in batches]
     anchor = torch.zeros((), device=model.device, requires_grad=True)
 
     @cache
@@ -43,12 +46,13 @@ def measure_sensitivity(
         if not output.requires_grad:  # the way back ends at the first of these layers
             output = output + anchor
         if name not in moments:
-            moments[name] = OutputMoments(output.shape[-1], output.device)
+            moments[name] = OutputMoments(output.shape[-1], output.device, sizes)
         if output.requires_grad:  # a model may run a layer with gradients off
             output.register_hook(lambda gradient: moments[name].add(gradient.flatten(0, -2), index))
         return output
 
     with ExitStack() as hooks, only_training(model, []), progress("Weighing outputs", len(batches), "batch") as bar:
+        hooks.enter_context(FastAttention())
         for name in names:
             hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(watch, name)))
         for index, batch in enumerate(batches):  # noqa: B007 (the hooks read it)

@@ -87,5 +87,5 @@ def test_qat_keeps_validation_apart_and_adds_sampled_rows(split, dataset):
     assert parts[3] == as_set(split(dataset).test)
     assert (len(splits.validation), len(splits.extra)) == (
         4,
-        0 if dataset is None else math.ceil(len(splits.calibration) / 3),
+        0 if dataset is None else math.ceil(len(splits.calibration) / 2),
     )

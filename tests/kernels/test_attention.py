@@ -2,15 +2,32 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hf_gptq_qat.kernels.cpu_attention import FastDecodeAttention
+from hf_gptq_qat.kernels.cpu_attention import FastAttention
 
 
-@pytest.mark.parametrize("key_heads", [2, 6])
-@pytest.mark.parametrize("options", [{}, {"scale": 0.05}, {"attn_mask": torch.arange(9)[None] > 4}])
-def test_it_matches_torch(key_heads, options):
+@pytest.mark.parametrize("size", [1, 30], ids=["usual", "large scores"])
+@pytest.mark.parametrize("shared", [2, 6])
+@pytest.mark.parametrize(
+    ("queries", "keys", "options"),
+    [
+        (1, 9, {}),
+        (1, 9, {"scale": 0.1}),
+        (1, 9, {"attn_mask": torch.arange(9)[None] < 4}),
+        (3, 9, {}),
+        (3, 9, {"is_causal": True}),
+        (150, 150, {"is_causal": True}),
+    ],
+)
+def test_results_and_gradients_match_torch(queries, keys, options, shared, size):
     torch.manual_seed(0)
-    query, key, value = (torch.randn(3, *size).bfloat16() for size in [(6, 1, 16), *[(key_heads, 9, 16)] * 2])
-    with FastDecodeAttention():
-        ours = F.scaled_dot_product_attention(query, key, value, enable_gqa=True, **options)
-    theirs = F.scaled_dot_product_attention(query, key, value, enable_gqa=True, **options)
-    torch.testing.assert_close(ours, theirs, atol=0.03, rtol=0)
+    shapes = (2, 6, queries, 16), (2, shared, keys, 16), (2, shared, keys, 16)
+    narrow = [(torch.randn(shape) * factor).bfloat16() for shape, factor in zip(shapes, (size, size, 1), strict=True)]
+
+    def attend(parts):
+        parts = [part.clone().requires_grad_() for part in parts]
+        result = F.scaled_dot_product_attention(*parts, enable_gqa=True, **options)
+        return result.float(), torch.autograd.grad(result.square().sum(), parts[2])[0].float()
+
+    with FastAttention():
+        found = attend(narrow)
+    torch.testing.assert_close(found, attend([part.float() for part in narrow]), atol=0.06, rtol=0.03)
