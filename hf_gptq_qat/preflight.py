@@ -1,4 +1,4 @@
-"""What a run will do and cost, from a model with no weights. docs/preflight.md gives the estimates' method."""
+"""What a run will do and cost, from a model with no weights. docs/sizing.md gives the estimates' method."""
 
 import os
 import time
@@ -12,14 +12,16 @@ from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.data.rows import STEP_TOKENS, row_length, size
 from hf_gptq_qat.data.splits import EXTRA_SHARE, POOL, read_documents, read_rows
 from hf_gptq_qat.kernels.cpu_dense import product_dtype
-from hf_gptq_qat.model.layers import matrix
+from hf_gptq_qat.model.checks import QAT_NEEDS_ROOM
+from hf_gptq_qat.model.footprint import free_bytes, solver_bytes, stream_bytes
+from hf_gptq_qat.model.layers import find_blocks, matrix
 from hf_gptq_qat.model.mixtures import split_experts, split_modules
-from hf_gptq_qat.model.plan import make_plan
+from hf_gptq_qat.model.plan import Plan, make_plan
+from hf_gptq_qat.model.tables import is_tied
 from hf_gptq_qat.model.task import Task, require_causal, task_of
 
 HEADER_BYTES = 110  # for each tensor, in a safetensors file
 LIBRARY_BYTES = 0.7e9
-STREAM_COPIES = 5.5  # of a token's hidden and widest vectors, that the two paused passes hold between them
 EFFICIENCY = {"forward": 0.65, "sampling": 0.4}  # the share of the device's best rate that each kind of work reaches
 SOLVE_SECONDS = 2e-7  # a weight
 
@@ -39,8 +41,37 @@ def _can_be_read_twice(source: Any) -> bool:
     return named and (os.path.isfile(source) or os.path.isdir(source) or not os.path.exists(source))
 
 
+def shares_of_memory(
+    skeleton: Any, plan: Plan, recipe: Recipe, max_memory: dict[Any, int]
+) -> tuple[int, dict[Any, int]]:
+    """The limit on the one device that this process works on, and how much of each device may go to float weights."""
+    accelerators = [device for device in max_memory if device not in ("cpu", "disk")]
+    device = accelerators[int(os.environ.get("LOCAL_RANK", 0)) % len(accelerators)] if accelerators else "cpu"
+    if device not in max_memory:
+        raise ValueError("max_memory must name a device to work on, such as {'cpu': '8GB'}")
+    limit, total = max_memory[device], sum(parameter.nbytes for parameter in skeleton.parameters())
+    if not must_stream(total, limit):
+        return limit, {device: limit}
+    if recipe.method == "qat":
+        raise ValueError(QAT_NEEDS_ROOM)
+    blocks = [sum(one.nbytes for one in skeleton.get_submodule(name).parameters()) for name in find_blocks(skeleton)]
+    host = {"cpu": max_memory.get("cpu", 0) // 2}
+    return limit, host | {device: 2 * (total - sum(blocks)) + max(blocks)}
+
+
+def must_stream(float_bytes: int, limit: float) -> bool:
+    """Where the float weights would leave too little room for the work."""
+    return 2 * float_bytes > limit - LIBRARY_BYTES
+
+
 def preflight(
-    skeleton: Any, tokenizer: Any, recipe: Recipe, dataset: Any, eval_dataset: Any, device: torch.device
+    skeleton: Any,
+    tokenizer: Any,
+    recipe: Recipe,
+    dataset: Any,
+    eval_dataset: Any,
+    device: torch.device,
+    limit: int | None = None,
 ) -> dict[str, Any]:
     """`skeleton` is on the meta device, and is used up."""
     plan = make_plan(skeleton, recipe)
@@ -49,26 +80,37 @@ def preflight(
     check_sources(skeleton, tokenizer, dataset, eval_dataset, recipe.max_length)
     tokens = _tokens(skeleton, tokenizer, recipe, dataset, eval_dataset)
     float_bytes = sum(parameter.nbytes for parameter in skeleton.parameters())
+    limit = limit or round(free_bytes(device))
+    if (streams := must_stream(float_bytes, limit)) and recipe.method == "qat":
+        raise ValueError(QAT_NEEDS_ROOM)
     split_experts(skeleton, plan.experts)
-    weights = {name: matrix(skeleton.get_submodule(name)) for name in plan.schemes}
+    tables = dict(list(plan.tables.items())[: 1 if plan.tables and is_tied(skeleton) else 2])
+    weights = {name: matrix(skeleton.get_submodule(name)) for name in plan.schemes | tables}
     packed = [
         part
-        for name, scheme in plan.schemes.items()
+        for name, scheme in (plan.schemes | tables).items()
         for part in PackedWeight.empty(weights[name], scheme.bits, scheme.group_size, scheme.symmetric)
         if isinstance(part, torch.Tensor)
     ]
     saved = {id(tensor): tensor.nbytes for tensor in skeleton.state_dict(keep_vars=True).values()}
     size_change = sum(part.nbytes for part in packed) - sum(weight.nbytes for weight in weights.values())
+    output_bytes = sum(saved.values()) + size_change + HEADER_BYTES * (len(saved) + len(packed) + 2 * len(weights))
+    in_blocks = [weights[name] for name in plan.schemes]
+    least, activations = _working_bytes(in_blocks, recipe, tokens)
+    least += LIBRARY_BYTES + (output_bytes if streams else float_bytes)
+    schemes, spilled = plan.schemes | plan.tables, min(activations, max(0, least + activations - limit))
+    journal = 0 if recipe.method == "rtn" else sum(part.nbytes for part in packed)
     return {
-        "layers": {
-            name: {"group_size": one.group_size, "symmetric": one.symmetric} for name, one in plan.schemes.items()
-        },
+        "layers": {name: {"group_size": one.group_size, "symmetric": one.symmetric} for name, one in schemes.items()},
         "left_in_float": plan.left_in_float,
         "tokens": tokens,
         "packed_share": sum(map(torch.numel, weights.values())) / sum(map(torch.numel, skeleton.parameters())),
         "float_bytes": float_bytes,
-        "output_bytes": sum(saved.values()) + size_change + HEADER_BYTES * (len(saved) + len(packed)),
-        "peak_bytes": round(LIBRARY_BYTES + float_bytes + _working_bytes(skeleton, weights, recipe, tokens)),
+        "output_bytes": output_bytes,
+        "streams": streams,
+        "limit": limit,
+        "peak_bytes": round(max(least, min(least + activations, limit))),
+        "disk_bytes": round(output_bytes + journal + spilled + streams * output_bytes),
         "seconds": round(_seconds(skeleton, weights, recipe, tokens, device), 1),
     }
 
@@ -96,18 +138,16 @@ def _tokens(model: Any, tokenizer: Any, recipe: Recipe, dataset: Any, eval_datas
     return {"calibration": calibration + extra, "test": test, "sampled": sampled}
 
 
-def _working_bytes(model: Any, weights: dict[str, torch.Tensor], recipe: Recipe, tokens: dict[str, int]) -> float:
-    widths = [weight.shape[1] for weight in weights.values()]
-    solving = 30 * max(map(torch.numel, weights.values()))
+def _working_bytes(weights: list[torch.Tensor], recipe: Recipe, tokens: dict[str, int]) -> tuple[float, float]:
+    """Beside the weights: what a run cannot do without, and the activations, which can wait on disk."""
     if recipe.method == "rtn":
-        return solving
-    streams = STREAM_COPIES * tokens["calibration"] * (min(widths) + max(widths)) * model.dtype.itemsize
-    calibrating = streams + solving + 32 * max(widths) ** 2
+        return solver_bytes(weights) / 2, 0
+    activations = stream_bytes(weights) * tokens["calibration"]
     if recipe.method != "qat":
-        return calibrating
-    outputs = sum(4 * len(weight) * min(len(weight), BAND) for weight in weights.values())
-    training = 20 * sum(map(torch.numel, weights.values())) if max(recipe.budgets) else 0
-    return max(calibrating + outputs, training + streams / 2)
+        return solver_bytes(weights), activations
+    outputs = sum(4 * len(weight) * min(len(weight), BAND) for weight in weights)
+    training = 20 * sum(map(torch.numel, weights)) if max(recipe.budgets) else 0
+    return max(solver_bytes(weights) + outputs, training), activations
 
 
 def _seconds(

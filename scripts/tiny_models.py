@@ -25,7 +25,8 @@ SIZES = {
         linear_num_key_heads linear_num_value_heads linear_num_heads
         num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num""",
     2: """num_key_value_heads swa_num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts
-        experts_per_token num_experts_per_token decoder_layers encoder_layers num_decoder_layers num_encoder_layers depth o_groups""",
+        num_experts_per_token
+        experts_per_token decoder_layers encoder_layers num_decoder_layers num_encoder_layers depth o_groups""",
     1: "n_group topk_group first_k_dense_replace n_groups mamba_n_groups num_dense_layers",
     VOCABULARY: "vocab_size decoder_vocab_size shape_vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     256: "max_position_embeddings n_positions max_seq_len max_target_positions",

@@ -66,6 +66,14 @@ def _earlier_hashes(folder: Path) -> dict[str, str]:
         return {}
 
 
+def clear_after_kill(folder: Path) -> None:
+    """With the folder locked. Of the checkpoint that a killed save was replacing, only the card is worth having."""
+    for scratch in folder.glob(".saving-*"):
+        if (card := scratch / "old" / "README.md").exists() and not (folder / card.name).exists():
+            card.replace(folder / card.name)
+        shutil.rmtree(scratch)
+
+
 @contextmanager
 def staged(folder: Path, outdated: set[str]) -> Iterator[Path]:
     """A scratch folder whose files, if the block succeeds, move into `folder` in place of `outdated`."""

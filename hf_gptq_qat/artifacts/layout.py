@@ -13,15 +13,16 @@ from hf_gptq_qat.core.packing import PackedWeight, pack, unpack
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.model.layers import float_layers, packed_layers
 from hf_gptq_qat.model.mixtures import split_modules
+from hf_gptq_qat.model.tables import packed_tables
 from hf_gptq_qat.nn.linear import PackedLayer
 
 FORMAT_VERSION = 3
 MARKER = "hf_gptq_qat"
 
-# Stock transformers reads Conv1D layers only with `dequantize`, and only from 5.23 on, which then never looks
-# at the targets. Earlier releases would give random weights and no error; this pattern, which is not a valid
-# one, stops them with its own text.
-CONV1D_TARGETS = ["Conv1D", "re:(?P<to load this model, import hf_gptq_qat or use transformers 5.23 or later>)"]
+# Stock transformers reads Conv1D layers and embeddings only with `dequantize`, and only from 5.23 on, which then
+# never looks at the targets. Earlier releases would give random weights and no error. These patterns, which are not
+# valid ones, stop it with their own text.
+NEWER_ONLY = "re:(?P<to load this model, import hf_gptq_qat or use transformers 5.23 or later>)"
 PLUGIN_ONLY = "re:(?P<to load this model, import hf_gptq_qat first>)"
 EXPERT_TARGET = r"re:.*experts\.\d+\.\w+$"
 
@@ -29,8 +30,8 @@ INPUT_ARGUMENTS = {"num_bits": INPUT_BITS, "type": "int", "symmetric": True, "dy
 
 
 def format_version(recipe: Recipe, model: nn.Module) -> int:
-    """The lowest that describes the checkpoint. A reader of version 1 would ignore input scales, and of 2 experts."""
-    return 3 if split_modules(model) else 2 if recipe.activation_bits else 1
+    """The lowest that describes the checkpoint. A reader of version 1 would ignore input scales, and of 2 the rest."""
+    return 3 if split_modules(model) or recipe.head_bits else 2 if recipe.activation_bits else 1
 
 
 def check_version(version: int) -> None:
@@ -43,11 +44,11 @@ def check_version(version: int) -> None:
 
 def stock_config(model: nn.Module, recipe: Recipe, expand: bool) -> dict[str, Any]:
     """The `quantization_config` of config.json, with a marker that tells our loader the rest."""
-    layers, experts = packed_layers(model), split_modules(model)
+    layers, experts, tables = packed_layers(model), split_modules(model), packed_tables(model)
     in_experts = tuple(f"{name}." for name in experts)
     by_size = defaultdict(list)
     for name, layer in layers.items():
-        if not name.startswith(in_experts):
+        if not name.startswith(in_experts) and name not in tables:
             by_size[layer.group_size].append(name)
     transposed = any(layer.transposed for layer in layers.values())
     grouped = recipe.group_size not in (-1, "tensor")
@@ -55,7 +56,7 @@ def stock_config(model: nn.Module, recipe: Recipe, expand: bool) -> dict[str, An
     # The commonest size is given by class, and any other by name.
     sizes = sorted(by_size, key=lambda size: -len(by_size[size])) if grouped else sorted(by_size)[-1:]
     schemes = [
-        (by_size[size] if index else CONV1D_TARGETS if transposed else ["Linear"], size, recipe.symmetric)
+        (by_size[size] if index else ["Conv1D", NEWER_ONLY] if transposed else ["Linear"], size, recipe.symmetric)
         for index, size in enumerate(sizes)
     ]
     if experts:
@@ -71,6 +72,11 @@ def stock_config(model: nn.Module, recipe: Recipe, expand: bool) -> dict[str, An
         }
         for index, (names, size, symmetric) in enumerate(schemes)
     }
+    if tables:
+        table = layers[tables[0]]
+        arguments = _weight_arguments(recipe, table.group_size, table.weight_zero_point is None, False)
+        targets = [*tables, NEWER_ONLY if expand else PLUGIN_ONLY]
+        groups["tables"] = {"targets": targets, "weights": arguments | {"num_bits": table.bits}}
     return {
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
@@ -82,6 +88,7 @@ def stock_config(model: nn.Module, recipe: Recipe, expand: bool) -> dict[str, An
             "format_version": format_version(recipe, model),
             "recipe": recipe.settings(),
             "group_sizes": {name: layer.group_size for name, layer in layers.items()},
+            **({"tables": list(tables)} if tables else {}),
             **({"experts": {name: module.projections for name, module in experts.items()}} if experts else {}),
         },
     }

@@ -12,10 +12,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hf_gptq_qat.artifacts.layout import from_stored, stored_as_is, to_stored
+from hf_gptq_qat.core.grid import Scheme
 from hf_gptq_qat.core.packing import PackedWeight
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.model.layers import matrix, pack_layer, packed_layers
 from hf_gptq_qat.model.mixtures import split_experts
+from hf_gptq_qat.model.tables import is_tied, table_scheme, tie_tables
 
 Headers = dict[str, tuple[str, list[int]]]
 
@@ -28,12 +30,18 @@ def place_empty_layers(model: PreTrainedModel, recipe: Recipe, marker: dict[str,
     headers, experts = read_headers(files), marker.get("experts", {})
     in_experts = tuple(f"{name}." for name in experts)
     split_experts(model, {_own_name(model, name): projections for name, projections in experts.items()})
+    tables, has_head = marker.get("tables", ()), model.get_output_embeddings() is not None
+    tied = bool(tables) and has_head and is_tied(model)
     for saved_name, group_size in marker["group_sizes"].items():
-        name, symmetric = _own_name(model, saved_name), recipe.symmetric or saved_name.startswith(in_experts)
-        weight = matrix(model.get_submodule(name))
-        layer = pack_layer(model, name, PackedWeight.empty(weight, recipe.bits, group_size, symmetric))
+        is_head = saved_name in tables[1:]
+        if is_head and not has_head:
+            continue
+        name, scheme = _own_name(model, saved_name), Scheme(recipe.bits, group_size, recipe.symmetric)
+        scheme = table_scheme(recipe, group_size) if saved_name in tables else scheme
+        weight, symmetric = matrix(model.get_submodule(name)), scheme.symmetric or saved_name.startswith(in_experts)
+        layer = pack_layer(model, name, PackedWeight.empty(weight, scheme.bits, group_size, symmetric))
         for part, tensor in to_stored(layer, recipe).items():
-            _check(f"{saved_name}.{part}", tensor, headers)
+            _check(f"{tables[0] if is_head and tied else saved_name}.{part}", tensor, headers)
             layer.register_parameter(part, nn.Parameter(tensor, requires_grad=False))
         if recipe.activation_bits:
             layer.round_inputs(scale := weight.new_empty(1))
@@ -42,6 +50,8 @@ def place_empty_layers(model: PreTrainedModel, recipe: Recipe, marker: dict[str,
         parent = model.get_submodule(name.rpartition(".")[0])
         if not parent._parameters and not parent._buffers:
             parent._is_hf_initialized = True  # type: ignore[assignment]
+    if tied:
+        tie_tables(model)
     _check_the_rest(model, headers)
 
 

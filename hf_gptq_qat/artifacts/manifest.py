@@ -103,19 +103,23 @@ def weight_bytes(model: nn.Module) -> int:
 
 def float_bytes(model: nn.Module) -> int:
     """What the model would take with its packed layers expanded."""
-    total = weight_bytes(model)
-    for layer in packed_layers(model).values():
-        total -= sum(parameter.nbytes for name, parameter in layer.named_parameters() if name != "bias")
-        total += layer.out_features * layer.in_features * layer.weight_scale.itemsize
-    return total
+    layers, rest = _packed_and_rest(model)
+    expanded = sum(layer.out_features * layer.in_features * layer.weight_scale.itemsize for layer in layers)
+    return expanded + sum(parameter.nbytes for parameter in rest)
 
 
 def packed_share(model: nn.Module) -> float:
     """Of the model's parameters."""
-    layers = packed_layers(model).values()
+    layers, rest = _packed_and_rest(model)
     packed = sum(layer.out_features * layer.in_features for layer in layers)
-    parts = sum(part.numel() for layer in layers for name, part in layer.named_parameters() if name != "bias")
-    return packed / (packed + sum(part.numel() for part in model.parameters()) - parts)
+    return packed / (packed + sum(map(torch.numel, rest)))
+
+
+def _packed_and_rest(model: nn.Module) -> tuple[list[Any], set[nn.Parameter]]:
+    """A tied head counts once."""
+    layers = list({layer.weight_packed: layer for layer in packed_layers(model).values()}.values())
+    parts = {part for layer in layers for name, part in layer.named_parameters() if name != "bias"}
+    return layers, set(model.parameters()) - parts
 
 
 def fingerprint(model: nn.Module) -> str:

@@ -24,6 +24,8 @@ def fusion_objection(model: Any) -> str | None:
 def marlin_objection(model: Any, recipe: Recipe) -> str | None:
     """By the rules in vLLM's source for its main kernel for such weights. It may fall back on others."""
     layers = packed_layers(model).values()
+    if recipe.head_bits:
+        return "the config of a packed embedding is for transformers alone"
     if recipe.activation_bits:
         return "it takes no input scales"
     if any(layer.transposed for layer in layers) or recipe.group_size == "tensor":

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from hf_gptq_qat.artifacts.card import CARD_FILE, read_card, render_card
-from hf_gptq_qat.artifacts.folder import check_destination, staged
+from hf_gptq_qat.artifacts.folder import check_destination, check_writable, clear_after_kill, staged
 from hf_gptq_qat.artifacts.hub import Upload, check_gate, push_folder
 from hf_gptq_qat.artifacts.manifest import MANIFEST_FILE, still_true, write_manifest
 from hf_gptq_qat.data.origin import load_tokenizer
 from hf_gptq_qat.model.layers import edited_layers, has_adapters
+from hf_gptq_qat.workspace import locked
 
 SHARD_SIZE = "5GB"
 
@@ -35,7 +36,11 @@ def save_checkpoint(
         return
     folder = Path(save_directory)
     wishes = {field.name: options.pop(field.name) for field in fields(Upload) if field.name in options}
-    _write(model, folder, options)
+    check_writable(folder)
+    with locked(folder):
+        clear_after_kill(folder)
+        _write(model, folder, options)
+    model.hf_quantizer.workspace.clear()
     if push_to_hub:
         push_folder(folder, _upload(model, **{"repo_id": folder.absolute().name} | wishes))
 
@@ -44,11 +49,15 @@ def push_checkpoint(model: Any, repo_id: str, *, max_shard_size: int | str | Non
     """Takes the options of `PreTrainedModel.push_to_hub`, and `force`. Returns the commit."""
     if getattr(model, "_hf_peft_config_loaded", False):
         return type(model).push_to_hub(model, repo_id, **options)
+    if not model.should_save_on_this_rank(True):
+        return None
     upload = _upload(model, repo_id, **options)
     check_gate(still_true(model.quantization_manifest, model), upload)
     with tempfile.TemporaryDirectory() as folder:
         _write(model, Path(folder), {"max_shard_size": max_shard_size or SHARD_SIZE})
-        return push_folder(Path(folder), upload)
+        commit = push_folder(Path(folder), upload)
+    model.hf_quantizer.workspace.clear()
+    return commit
 
 
 def _upload(model: Any, repo_id: str, tags: str | list[str] | None = None, **options: Any) -> Upload:

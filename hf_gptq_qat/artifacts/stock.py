@@ -20,19 +20,19 @@ def must_expand(model: Any, recipe: Recipe) -> bool:
     layers = _outside_experts(model)
     if any(layer.transposed for layer in layers.values()):
         return True
-    one_scheme = recipe.group_size in (-1, "tensor") or len({layer.group_size for layer in layers.values()}) == 1
-    return (
-        one_scheme
-        and not recipe.activation_bits
-        and not misreading(model)
-        and initialization_reads(model, _outside_experts(model))
-    )
+    one_size = recipe.group_size in (-1, "tensor") or len({layer.group_size for layer in layers.values()}) == 1
+    can = one_size and recipe.head_bits in (None, recipe.bits) and not recipe.activation_bits and not misreading(model)
+    return can and bool(recipe.head_bits or initialization_reads(model, layers))
 
 
 def stock_objection(model: Any, recipe: Recipe) -> str | None:
     if reason := misreading(model):
         return reason
-    if not must_expand(model, recipe) and initialization_reads(model, _outside_experts(model)):
+    if must_expand(model, recipe):
+        return None
+    if recipe.head_bits:
+        return "it reads a packed embedding only if all layers have the same bits and group size"
+    if initialization_reads(model, _outside_experts(model)):
         return "this architecture reads the weight of a quantized layer when it is loaded"
     return None
 

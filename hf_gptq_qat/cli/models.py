@@ -25,13 +25,14 @@ def load(
     device: str | None,
     config: GptqQatConfig | None = None,
     only_ours: bool = False,
+    **placement: Any,
 ) -> Any:
     settings = _config_of(name, revision)
     if only_ours and MARKER not in getattr(settings, "quantization_config", {}):
         raise ValueError(f"{name} is not a checkpoint of hf_gptq_qat")
-    options: dict[str, Any] = {} if config is None else {"quantization_config": config}
+    options = {"device_map": choose_device(device)} | placement | ({"quantization_config": config} if config else {})
     return class_for(settings).from_pretrained(
-        name, revision=revision, dtype=dtype, device_map=choose_device(device), trust_remote_code=_trusts(), **options
+        name, revision=revision, dtype=dtype, trust_remote_code=_trusts(), **options
     )
 
 
@@ -65,7 +66,7 @@ def checkpoint_folder(name: str, revision: str) -> Path:
 
 
 def choose_device(device: str | None) -> str:
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    device = device or (f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
     if device.startswith("cuda") and not torch.cuda.is_available():
         raise ValueError(f"--device {device} was asked for, but torch finds no CUDA device")
     return device

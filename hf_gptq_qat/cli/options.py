@@ -14,6 +14,10 @@ TRUST = "trust_remote_code"  # its key in the context's `meta`
 Decorator = Callable[[Any], Any]
 
 
+def exit_status(decision: dict[str, Any] | None) -> int:
+    return GATE_FAILED if decision and not decision["passed"] else 0
+
+
 def group_size(text: str) -> int | str:
     named: dict[str, int | str] = {"row": -1, "tensor": "tensor"}
     return named.get(text) or int(text)
@@ -33,7 +37,7 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "ignore": {"multiple": True, "metavar": "PATTERN"},
     "qat_steps": {"type": comma_separated(int), "default": str(Recipe.qat_steps), "metavar": "N,N,..."},
     "learning_rate": {"type": float},
-    **{name: {"type": int} for name in ("extra_samples", "activation_bits", "observer_batches")},
+    **{name: {"type": int} for name in ("head_bits", "extra_samples", "activation_bits", "observer_batches")},
 }
 
 

@@ -69,7 +69,10 @@ def estimates(forecast: dict[str, Any]) -> str:
     seconds = forecast["seconds"]
     time = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} minutes"
     sizes = f"{megabytes(forecast['output_bytes'])} of weights, from {megabytes(forecast['float_bytes'])}"
-    return f"Expect {sizes}, in about {time} and {forecast['peak_bytes'] / 1e9:.1f} GB of memory."
+    room = f"{forecast['peak_bytes'] / 1e9:.1f} GB of memory and {forecast['disk_bytes'] / 1e9:.1f} GB of disk"
+    streaming = " The model is read a block at a time." if forecast["streams"] else ""
+    short = " That is more memory than there is." if forecast["peak_bytes"] > forecast["limit"] else ""
+    return f"Expect {sizes}, in about {time}, with {room}.{short}{streaming}"
 
 
 def commit_fields(commit: Any) -> dict[str, Any]:

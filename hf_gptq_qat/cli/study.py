@@ -43,7 +43,7 @@ def block_choice(text: str) -> str | list[int]:
 @click.option("--blocks", type=block_choice, default="middle", show_default=True, metavar="middle|all|I,J,...")
 @click.option("--start", type=click.Choice(["gptq", "rtn"]), default="gptq", show_default=True, help="Of training.")
 @click.option("--loss", type=click.Choice(list(MEASURES)), default="distill", show_default=True)
-@recipe_options(without=("method", "blocks", "extra_samples"), defaults=DEFAULTS)
+@recipe_options(without=("method", "blocks", "extra_samples", "head_bits"), defaults=DEFAULTS)
 @model_options
 def study(
     model: str | None,

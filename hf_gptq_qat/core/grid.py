@@ -61,6 +61,10 @@ class QuantizedWeight:
     def dequantize(self) -> Tensor:
         return self.grid.decode(self.codes).to(self.grid.scale.dtype)
 
+    def to(self, device: torch.device | str) -> "QuantizedWeight":
+        grid = self.grid
+        return QuantizedWeight(self.codes.to(device), Grid(grid.scale.to(device), grid.zero.to(device), grid.bits))
+
     def regrouped(self, group_size: int) -> "QuantizedWeight":
         """The same values in smaller groups, whose size must divide the present one."""
         copies = self.codes.shape[1] // self.grid.scale.shape[1] // group_size

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -30,40 +30,34 @@ def fast_float32_products() -> Iterator[None]:
 class Moments:
     """Sums over tokens, for layers whose input is `Xq` in the quantized model and `Xf` in the float one."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, writes_stream: bool = False) -> None:
         rows, columns = weight.shape
-        self.weight = weight
-        self.tokens = 0
+        self.weight, self.writes_stream, self.tokens = weight, writes_stream, 0
         self._upper = weight.new_zeros((columns, columns), dtype=torch.float32)
         # The drift can meet the weight before the sum over tokens or after it: take the cheaper.
-        self._project_first = 2 * rows <= columns
-        self._input_drift = None if self._project_first else torch.zeros_like(self._upper)
-        self._output_drift = weight.new_zeros((rows, columns), dtype=torch.float32)
+        self._project_first = writes_stream or 2 * rows <= columns
+        self._drift = weight.new_zeros((rows if self._project_first else columns, columns), dtype=torch.float32)
 
     def add(self, quantized: Tensor, original: Tensor, stream_error: Tensor | None = None) -> None:
-        """Add `[tokens, columns]` inputs. `stream_error` is what the outputs should make up for besides."""
+        """Add `[tokens, columns]` inputs. `stream_error` is what a writer's outputs should make up for besides."""
         self.tokens += len(quantized)
         _add_squares(self._upper, quantized)
+        drift = (original - quantized) @ self.weight.T if self._project_first else original - quantized
+        self._drift += _summed(drift if stream_error is None else drift + stream_error, quantized)
 
-        difference = original - quantized
-        if self._input_drift is None or stream_error is not None:
-            drift = difference @ self.weight.T
-            self._output_drift += _summed(drift if stream_error is None else drift + stream_error, quantized)
-        else:
-            self._input_drift += _summed(difference, quantized)
+    def sums(self) -> list[Tensor]:
+        return [self._upper, self._drift]
 
     def finite(self) -> bool:
-        return bool(self._upper.isfinite().all() and self.drift().isfinite().all())
+        return all(math.isfinite(end) for part in self.sums() if part.numel() for end in part.aminmax())
 
     def hessian(self) -> Tensor:
-        """`Xq' Xq`."""
+        """`Xq' Xq`. It is large, so this is not a copy."""
         return _mirrored(self._upper)
 
     def drift(self) -> Tensor:
         """`D' Xq`, where `D` is the error that the layers' outputs inherit from the layers before them."""
-        if self._input_drift is None:
-            return self._output_drift
-        return self._output_drift + self.weight.float() @ self._input_drift
+        return self._drift if self._project_first else self.weight.float() @ self._drift
 
 
 class OutputMoments:
@@ -85,6 +79,9 @@ class OutputMoments:
         with fast_float32_products():
             for upper, part in zip(self._uppers, clipped.chunk(len(self._uppers), dim=1), strict=True):
                 _add_squares(upper, part)
+
+    def sums(self) -> list[Tensor]:
+        return self._uppers
 
     @cached_property
     def bands(self) -> list[Tensor]:
@@ -113,7 +110,12 @@ def _multipliable(x: Tensor) -> Tensor:
 
 
 def _mirrored(upper: Tensor) -> Tensor:
-    return upper.triu() + upper.triu(1).T
+    """In place."""
+    for start in range(0, len(upper), STRIP):
+        strip, below = slice(start, start + STRIP), slice(start + STRIP, None)
+        upper[strip, strip] = upper[strip, strip].triu() + upper[strip, strip].triu(1).T
+        upper[below, strip] = upper[strip, below].T
+    return upper
 
 
 def _summed(left: Tensor, right: Tensor) -> Tensor:
@@ -122,55 +124,52 @@ def _summed(left: Tensor, right: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Curvature:
-    """A damped Hessian with its columns in rounding order, and `factor @ factor.T` equal to it."""
+    """A damped Hessian. With its columns in `order`, it equals `feedback @ diag(pivots) @ feedback.T`."""
 
-    order: Tensor
     hessian: Tensor
-    factor: Tensor
-    """Upper triangular: the inverse of the Cholesky factor in the GPTQ paper, found without an inversion."""
+    order: Tensor
+    feedback: Tensor
+    """Upper triangular: the share of each column's error that GPTQ passes to each later one."""
+    pivots: Tensor
     damp: float
 
     @cached_property
-    def feedback(self) -> Tensor:
-        """The share of each column's error that GPTQ passes to each later one."""
-        return self.factor / self.factor.diagonal()
-
-    @cached_property
     def coupling(self) -> Tensor:
-        """The same for coordinate descent, in which no other column is free to respond."""
-        return self.hessian / self.hessian.diagonal()
-
-    @cached_property
-    def unordered(self) -> Tensor:
-        """The Hessian in the weight's order."""
-        back = self.order.argsort()
-        return self.hessian[back][:, back]
+        """As `feedback`, for coordinate descent, in which no other column is free to respond."""
+        return _reordered(self.hessian, self.order).div_(self.hessian.diagonal()[self.order])
 
     def importance(self) -> Tensor:
         """What a unit of error costs in each column once later ones have made up for it, in the weight's order."""
-        return self.factor.diagonal().square()[self.order.argsort()]
+        return self.pivots[self.order.argsort()]
 
     def energy(self, matrix: Tensor) -> Tensor:
         """The squared norm of the outputs that `matrix`, as a weight, gives on the calibration inputs."""
-        return (matrix[:, self.order] @ self.factor).square().sum()
+        return (matrix @ self.hessian).mul_(matrix).sum()
 
     def divide(self, matrix: Tensor) -> Tensor:
         """`matrix @ inverse(hessian)`, in the weight's order."""
-        half = torch.linalg.solve_triangular(self.factor.T, matrix[:, self.order], upper=False, left=False)
-        return torch.linalg.solve_triangular(self.factor, half, upper=True, left=False)[:, self.order.argsort()]
+        solve = partial(torch.linalg.solve_triangular, left=False, unitriangular=True)
+        half = solve(self.feedback.T, matrix[:, self.order], upper=False).div_(self.pivots)
+        return solve(self.feedback, half, upper=True)[:, self.order.argsort()]
+
+
+def _reordered(square: Tensor, order: Tensor) -> Tensor:
+    result = torch.empty_like(square)
+    for rows, target in zip(order.split(STRIP), result.split(STRIP), strict=True):
+        torch.gather(square[rows], 1, order.expand(len(rows), -1), out=target)
+    return result
 
 
 def factorize(hessian: Tensor, damp: float, act_order: bool) -> Curvature | None:
-    """Factorize with the least damping, from `damp` up, that is safe in float32. None if there is none."""
-    diagonal = hessian.diagonal()
-    order = (
-        diagonal.argsort(descending=True, stable=True) if act_order else torch.arange(len(hessian)).to(hessian.device)
-    )
-    level = diagonal.mean()
+    """Damp `hessian` in place, as little from `damp` up as is safe in float32, and factorize it. None if nothing is."""
+    diagonal = hessian.diagonal().clone()
+    order = diagonal.argsort(descending=True, stable=True) if act_order else torch.arange(len(hessian))
+    order, level = order.to(hessian.device), diagonal.mean()
     for attempt in [damp, *(higher for higher in (1e-3, 1e-2, 1e-1, 1.0) if higher > damp)]:
-        damped = hessian[order][:, order]
-        damped.diagonal().add_(attempt * level)
-        lower, failed = torch.linalg.cholesky_ex(damped.flip(0, 1))
-        if not failed and lower.diagonal().square().min() > 1e-5 * level:
-            return Curvature(order, damped, lower.flip(0, 1), attempt)
+        hessian.diagonal().copy_(diagonal + attempt * level)
+        # Reversed, its Cholesky factor is the inverse of the one in the GPTQ paper, so nothing is inverted.
+        lower, failed = torch.linalg.cholesky_ex(_reordered(hessian, order.flip(0)))
+        roots = lower.diagonal().flip(0)
+        if not failed and roots.square().min() > 1e-5 * level:
+            return Curvature(hessian, order, lower.flip(0, 1).div_(roots), roots.square(), attempt)
     return None

@@ -53,6 +53,10 @@ class PackedWeight(NamedTuple):
         zero_words = None if symmetric else words.new_empty((math.ceil(rows / per_word), groups))
         return cls(words, like.new_empty((rows, groups)), zero_words, bits, columns)
 
+    def to(self, device: torch.device | str) -> "PackedWeight":
+        zero_words = None if self.zero_words is None else self.zero_words.to(device)
+        return PackedWeight(self.words.to(device), self.scale.to(device), zero_words, self.bits, self.columns)
+
     def unpack(self) -> QuantizedWeight:
         if self.zero_words is None:
             zero = torch.full_like(self.scale, 2 ** (self.bits - 1), dtype=torch.uint8)

@@ -19,6 +19,7 @@ class Recipe:
     bits: int = option(4, "Bits a weight: 4 or 8.")
     group_size: int | str = option(64, "Weights that share a scale: 16 to 256, -1 for a row, tensor for a layer.")
     symmetric: bool = option(False, "Centre every grid on zero, and store no zero points.")
+    head_bits: int | None = option(None, "4 or 8 packs the embedding and the head too; by default they stay in float.")
     num_samples: int = option(128, "Calibration rows, at most.")
     eval_samples: int = option(128, "Test rows, at most.")
     max_length: int = option(512, "Tokens a row, at most.")
@@ -50,6 +51,10 @@ class Recipe:
                 "16 to 256, -1 or 'tensor'",
             ),
             "symmetric": (isinstance(self.symmetric, bool), "True or False"),
+            "head_bits": (
+                self.head_bits is None or (_whole(self.head_bits) and self.head_bits in (4, 8)),
+                "4, 8 or None",
+            ),
             "num_samples": (_whole(self.num_samples, 1), "a whole number, 1 or more"),
             "eval_samples": (_whole(self.eval_samples, 1), "a whole number, 1 or more"),
             "max_length": (_whole(self.max_length, 2), "a whole number, 2 or more"),

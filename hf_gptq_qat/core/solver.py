@@ -6,6 +6,7 @@ columns after it. Matrices are transposed here, so that a column of the weight i
 
 import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,14 @@ from hf_gptq_qat.core.grid import Grid, QuantizedWeight, storable_scale
 from hf_gptq_qat.core.hessian import Curvature
 
 ColumnRounder = Callable[[Tensor, Tensor, Tensor, Grid], Tensor]
+
+
+class Solved(NamedTuple):
+    name: str
+    weight: QuantizedWeight
+    report: dict[str, Any]
+    factors: Tensor | None = None
+    """If its columns were balanced: what each input channel must now be divided by."""
 
 
 def round_columns(values: Tensor, anchors: Tensor, coupling: Tensor, grid: Grid) -> Tensor:
@@ -86,7 +95,7 @@ def stack_rows(parts: list[QuantizedWeight], order: Tensor | slice = slice(None)
 
 def refit_scales(weight: Tensor, quantized: QuantizedWeight, curvature: Curvature) -> QuantizedWeight:
     """With the codes fixed, move each group's scale in turn to its least-squares value."""
-    grid, hessian = quantized.grid, curvature.unordered
+    grid, hessian = quantized.grid, curvature.hessian
     steps = Grid(torch.ones_like(grid.scale), grid.zero, grid.bits).decode(quantized.codes)
     pull = (weight - grid.decode(quantized.codes)) @ hessian
     scale = grid.scale.clone()

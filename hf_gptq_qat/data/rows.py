@@ -26,7 +26,8 @@ def row_length(model: PreTrainedModel, max_length: int) -> int:
 
 
 def vocabulary_size(model: PreTrainedModel) -> int:
-    return len(model.get_input_embeddings().get_parameter("weight"))
+    embedding = model.get_input_embeddings()
+    return getattr(embedding, "num_embeddings", None) or len(embedding.get_parameter("weight"))
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:

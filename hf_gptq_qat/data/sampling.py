@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
+from hf_gptq_qat import crew
 from hf_gptq_qat.data.rows import chat_opening, opening_tokens, row_length, vocabulary_size
 from hf_gptq_qat.kernels.cpu_attention import FastAttention
 from hf_gptq_qat.model.checks import blame_overflow
@@ -16,7 +17,8 @@ from hf_gptq_qat.model.task import Batch, require_causal
 from hf_gptq_qat.progress import progress
 
 PIECE_LENGTH = 128  # a row joins several pieces: they cost less attention than one long text, and vary more
-BATCH_PIECES = 128
+BATCH_PIECES = 256
+CACHE_BYTES = 1.2e9  # a GPU takes four times both
 CHAT_EVERY = 8
 TOP_K = 1000
 SHELF = 256  # tokens
@@ -33,13 +35,30 @@ def sample_rows(
     piece_length = math.ceil(length / pieces_a_row)
     chance = random.Random(f"{split} {seed}")
     prompts = _prompts(model, tokenizer, count * pieces_a_row, piece_length, chance)
-    generator = torch.Generator().manual_seed(chance.getrandbits(63))
-    with progress(f"Sampling {split} text", len(prompts) * (piece_length - 1), "token") as bar, FastAttention():
-        pieces = [
-            _continue(model, prompts[start : start + BATCH_PIECES], piece_length, generator, bar)
-            for start in range(0, len(prompts), BATCH_PIECES)
-        ]
-    return list(torch.cat(pieces).view(count, -1)[:, :length])
+    most = _batch_pieces(model, piece_length)
+    jobs = [(start, chance.getrandbits(63)) for start in range(0, len(prompts), most)]
+    steps = len(prompts) * (piece_length - 1) // crew.size()
+    with progress(f"Sampling {split} text", steps, "token") as bar, FastAttention():
+        own = {
+            start: _continue(
+                model, prompts[start : start + most], piece_length, torch.Generator().manual_seed(key), bar
+            )
+            for start, key in crew.share(jobs)
+        }
+    pieces = {start: part for parts in crew.gathered(own) for start, part in parts.items()}
+    return list(torch.cat([pieces[start] for start, _ in jobs]).view(count, -1)[:, :length])
+
+
+def _batch_pieces(model: Any, length: int) -> int:
+    """As many as keep the device busy, and keep their cache within `CACHE_BYTES`. No other memory decides the text."""
+    config, on_cpu = model.config.get_text_config(), model.device.type == "cpu"
+    heads = getattr(config, "num_attention_heads", 1)
+    shared = getattr(config, "num_key_value_heads", None)
+    width = getattr(config, "hidden_size", 1) * (
+        shared / heads if isinstance(shared, int) and isinstance(heads, int) else 1
+    )
+    cache = 2 * getattr(config, "num_hidden_layers", 1) * width * length * model.dtype.itemsize
+    return max(1, min(BATCH_PIECES, int(CACHE_BYTES // cache)) * (1 if on_cpu else 4))
 
 
 def _prompts(model: PreTrainedModel, tokenizer: Any, count: int, length: int, chance: random.Random) -> list[list[int]]:

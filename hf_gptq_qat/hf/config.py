@@ -18,13 +18,17 @@ QUANT_METHOD = "hf_gptq_qat"
 class GptqQatConfig(Recipe, QuantizationConfigMixin):
     """Pass this to `from_pretrained` as `quantization_config`. docs/options.md describes every field.
 
-    `dataset` and `eval_dataset` may each be a text or JSONL file, a Hub dataset id, a `Dataset`, strings,
-    chats or token ids. With neither, the model samples its own text. `tokenizer` is the model's by default.
+    `dataset` and `eval_dataset` may each be a file, a folder, a Hub dataset id, a `Dataset`, strings, chats or a
+    processor's output. With neither, the model samples its own text. `tokenizer` is the model's by default.
+    Given `work_dir`, the same call goes on from where it was stopped. Under torchrun or `accelerate launch`, all
+    processes must make this call and share its work, unless `distributed` is False.
     """
 
     dataset: Any = field(default=None, compare=False)
     eval_dataset: Any = field(default=None, compare=False)
     tokenizer: Any = field(default=None, compare=False)
+    work_dir: Any = field(default=None, compare=False)
+    distributed: bool = field(default=True, compare=False)
     quant_method: Any = QUANT_METHOD
 
     def to_dict(self) -> dict[str, Any]:

@@ -10,12 +10,12 @@ from hf_gptq_qat.core.grid import range_grid
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.hf.config import GptqQatConfig
 from hf_gptq_qat.hf.quantizer import GptqQatQuantizer
-from hf_gptq_qat.model.layers import has_adapters, matrix, packed_layers
+from hf_gptq_qat.model.layers import block_layers, has_adapters, matrix, packed_layers
 from hf_gptq_qat.model.mixtures import split_experts, split_modules
 from hf_gptq_qat.model.plan import check_activations, make_plan
 from hf_gptq_qat.model.trainable import make_trainable, qat_layers
 
-GRID_FIELDS = ("bits", "group_size", "symmetric", "blocks", "ignore")
+GRID_FIELDS = ("bits", "group_size", "symmetric", "head_bits", "blocks", "ignore")
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,8 @@ def prepare_qat(model: Any, config: GptqQatConfig | None = None) -> Any:
 
 def _from_float(model: Any, config: GptqQatConfig) -> Start:
     config = replace(config)  # it checks the fields again
+    if config.head_bits:
+        raise ValueError("the embedding and head do not train: quantize with head_bits first, then call prepare_qat")
     plan = make_plan(model, config)
     split_experts(model, plan.experts)
     for name, scheme in plan.schemes.items():
@@ -58,13 +60,15 @@ def _from_float(model: Any, config: GptqQatConfig) -> Start:
 
 
 def _from_packed(model: Any, given: GptqQatConfig) -> Start:
-    quantizer, manifest, layers = model.hf_quantizer, model.quantization_manifest, packed_layers(model)
+    quantizer, manifest, layers = model.hf_quantizer, model.quantization_manifest, block_layers(model)
     own, defaults = quantizer.quantization_config.settings(), Recipe().settings()
     changes = {name: value for name, value in given.settings().items() if value != defaults[name]}
     for name in GRID_FIELDS:
         if changes.get(name, own[name]) != own[name]:
             raise ValueError(f"this model is quantized with {name}={own[name]!r}, and training cannot change that")
     config = replace(given, **own | changes)
+    if config.head_bits and config.activation_bits:
+        raise ValueError("head_bits cannot be used with activation_bits")
     check_activations(config, layers.values(), bool(split_modules(model)))
     for name, layer in layers.items():
         make_trainable(model, name, layer.values(), layer.packed.unpack().grid, layer.scheme(config), config)

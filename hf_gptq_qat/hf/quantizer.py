@@ -24,17 +24,15 @@ from hf_gptq_qat.artifacts.stock import must_expand
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.data.origin import Origin, load_tokenizer
 from hf_gptq_qat.data.sources import MEDIA
-from hf_gptq_qat.data.splits import make_splits
-from hf_gptq_qat.evaluation import inference
 from hf_gptq_qat.hf.config import QUANT_METHOD, CheckpointConfig, GptqQatConfig
-from hf_gptq_qat.model.checks import check_model, check_running
+from hf_gptq_qat.hf.run import run
 from hf_gptq_qat.model.layers import packed_layers, unpack_layers
 from hf_gptq_qat.model.mixtures import split_modules
 from hf_gptq_qat.model.plan import make_plan
-from hf_gptq_qat.model.task import Task, as_batch, task_of
+from hf_gptq_qat.model.tables import is_tied, packed_tables, tie_tables
 from hf_gptq_qat.nn.experts import fuse
-from hf_gptq_qat.pipeline import quantize
-from hf_gptq_qat.preflight import check_sources
+from hf_gptq_qat.preflight import check_sources, shares_of_memory
+from hf_gptq_qat.workspace import Workspace
 
 
 class QualityGateWarning(UserWarning):
@@ -55,12 +53,14 @@ def _reads_media(model: Any) -> bool:
 class GptqQatQuantizer(HfQuantizer):
     quantization_config: Any
     trusts_remote_code = False
+    limit: int | None = None
+    workspace = Workspace()
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         config, files = self.quantization_config, kwargs.get("checkpoint_files")
         if not files:
             raise ValueError("hf_gptq_qat needs a model folder or a Hub id, not a state_dict")
-        self.first_file = Path(files[0])
+        self.files, self.first_file = files, Path(files[0])
         self.origin = Origin(self.first_file.absolute().parent)
         # The user has allowed remote code if, and only if, it is running.
         self.trusts_remote_code = type(model).__module__.startswith("transformers_modules.")
@@ -70,11 +70,18 @@ class GptqQatQuantizer(HfQuantizer):
             return
         # All that can fail before any weight is read.
         require_float(self.origin.folder)
-        make_plan(model, replace(config))  # `replace` checks the fields again
+        self.placement = partial(shares_of_memory, model, make_plan(model, replace(config)), config)  # `replace` checks
         self.use_tokenizer(config.tokenizer)
         with torch.device("cpu"):  # transformers has made meta the default
             check_sources(model, self.tokenizer, config.dataset, config.eval_dataset, config.max_length)
         self.unloaded = unloaded_tensors(model, files)
+
+    def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
+        """With `device_map="auto"`: transformers would fill every device with weights, and leave no room to work."""
+        if self.pre_quantized:
+            return max_memory
+        self.limit, shares = vars(self).pop("placement")(max_memory)
+        return shares
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         config = self.quantization_config
@@ -83,12 +90,8 @@ class GptqQatQuantizer(HfQuantizer):
             self.adopt(model, config, read_embedded(self.first_file, config, model))
             return model
         started = time.perf_counter()
-        with inference(model):
-            check_model(model, trains=config.method == "qat")
-            splits = make_splits(model, self.tokenizer, config, config.dataset, config.eval_dataset)
-            if task_of(model) is not Task.CAUSAL:
-                check_running(model, as_batch(splits.test[0], model.device))
-            outcome = quantize(model, make_plan(model, config), config, splits)
+        vars(self).pop("placement", None)
+        outcome, self.workspace = run(model, self.tokenizer, config, self.files, self.limit)
         manifest = build_manifest(model, self.origin, config, outcome, time.perf_counter() - started)
         self.adopt(model, config, manifest | {"unloaded_tensors": self.unloaded})
         if self.unloaded:
@@ -144,12 +147,19 @@ class GptqQatQuantizer(HfQuantizer):
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # saving turns config.dtype into a string
+        tied = bool(packed_tables(model)) and is_tied(model)
         unpack_layers(model, packed_layers(model), dtype)
+        if tied:
+            tie_tables(model)
         for experts in split_modules(model).values():
             fuse(experts)
         return model if model.dtype == dtype else model.to(dtype)
 
     def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
         return True
 
     @property

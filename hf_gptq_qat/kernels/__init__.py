@@ -1,6 +1,8 @@
 """Back ends for `x @ weight.T` on packed weights and for the solver's inner loop, and the choice between them."""
 
-from functools import cache
+from functools import cache, lru_cache
+from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 
 import torch
@@ -10,16 +12,59 @@ from hf_gptq_qat.core import solver
 from hf_gptq_qat.core.packing import PackedWeight
 from hf_gptq_qat.kernels import reference
 from hf_gptq_qat.kernels.cpu_dense import product_dtype
+from hf_gptq_qat.kernels.trial import multiplies_rightly, rounds_rightly
 
-_CPU_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# By device, fastest first. They are imported on first use, as Numba and Triton are slow to load.
+PRODUCTS = {"cpu": ("cpu_decode", "cpu_prefill"), "cuda": ("cuda_decode", "cuda_prefill")}
+ROUNDERS = {"cpu": "cpu_rounding", "cuda": "cuda_rounding"}
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def choose(x: Tensor, weight: PackedWeight) -> ModuleType:
-    """The fastest back end for these operands."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not _addressable(x, weight):
-        return reference
-    decode, prefill = _cpu_back_ends()
-    return decode if decode.supports(x, weight) else prefill
+    """The fastest back end for these operands. They read raw memory and check nothing, so the checks are here."""
+    words, scale, zero_words, bits, columns = weight
+    device, dtype = x.device, x.dtype
+    if (
+        type(x) is Tensor
+        and x.shape[-1] == columns
+        and dtype is scale.dtype
+        and device == words.device == scale.device
+        and words.is_contiguous()
+        and scale.is_contiguous()
+        and (zero_words is None or (zero_words.is_contiguous() and zero_words.device == device))
+    ):
+        return _route(device, dtype, bits, columns, scale.shape[1], zero_words is None, x.numel() // columns)
+    return reference
+
+
+@lru_cache(maxsize=4096)
+def _route(
+    device: torch.device, dtype: torch.dtype, bits: int, columns: int, groups: int, symmetric: bool, tokens: int
+) -> ModuleType:
+    if dtype in DTYPES and columns % (groups * 32 // bits) == 0 and _has_back_ends(device):
+        for kernel in map(_back_end, PRODUCTS[device.type]):
+            fits = kernel.supports(tokens, columns * bits // 32, groups)
+            if fits and multiplies_rightly(kernel, device, dtype, bits, columns, groups, symmetric, min(tokens, 3)):
+                return kernel
+    return reference
+
+
+def matmul_in_graph(x: Tensor, weight: PackedWeight) -> Tensor:
+    """For `torch.compile`, which sees one operator and leaves the choice of back end until it runs."""
+    if x.requires_grad:
+        return reference.matmul(x, weight)
+    return torch.ops.hf_gptq_qat.matmul(x, weight.words, weight.scale, weight.zero_words, weight.bits, weight.columns)
+
+
+def _run(x: Tensor, words: Tensor, scale: Tensor, zero_words: Tensor | None, bits: int, columns: int) -> Tensor:
+    weight = PackedWeight(words, scale, zero_words, bits, columns)
+    return choose(x, weight).matmul(x, weight)
+
+
+_library = torch.library.Library("hf_gptq_qat", "FRAGMENT")
+_library.define("matmul(Tensor x, Tensor words, Tensor scale, Tensor? zero_words, int bits, int columns) -> Tensor")
+_library.impl("matmul", _run, "CompositeExplicitAutograd")
+_library.impl("matmul", lambda x, words, *_: x.new_empty((*x.shape[:-1], words.shape[0])), "Meta")
 
 
 def product(x: Tensor, matrix: Tensor) -> Tensor:
@@ -31,30 +76,16 @@ def product(x: Tensor, matrix: Tensor) -> Tensor:
         return (x.to(dtype) @ matrix.to(dtype)).to(x.dtype)
 
 
-def column_rounder(device: torch.device) -> solver.ColumnRounder:
-    if device.type != "cpu":
-        return solver.round_columns
-    from hf_gptq_qat.kernels import cpu_rounding
-
-    return cpu_rounding.round_columns
-
-
-def _addressable(x: Tensor, weight: PackedWeight) -> bool:
-    """Whether the CPU kernels, which read raw memory and check nothing, may be given these."""
-    words, scale, zero_words, bits, columns = weight
-    return (
-        type(x) is Tensor
-        and x.is_cpu
-        and x.dtype == scale.dtype
-        and x.dtype in _CPU_DTYPES
-        and x.shape[-1] == columns
-        and columns % (scale.shape[1] * 32 // bits) == 0
-        and all(part is None or (part.is_cpu and part.is_contiguous()) for part in (words, scale, zero_words))
-    )
-
-
 @cache
-def _cpu_back_ends() -> tuple[ModuleType, ModuleType]:
-    from hf_gptq_qat.kernels import cpu_decode, cpu_prefill  # Numba is slow to import
+def column_rounder(device: torch.device) -> solver.ColumnRounder:
+    if _has_back_ends(device) and rounds_rightly(kernel := _back_end(ROUNDERS[device.type]), device):
+        return kernel.round_columns
+    return solver.round_columns
 
-    return cpu_decode, cpu_prefill
+
+def _has_back_ends(device: torch.device) -> bool:
+    return device.type == "cpu" or (device.type == "cuda" and find_spec("triton") is not None)
+
+
+def _back_end(name: str) -> ModuleType:
+    return import_module(f"{__name__}.{name}")

@@ -9,38 +9,53 @@ from numba import carray
 from torch import Tensor
 
 from hf_gptq_qat.core.packing import PackedWeight
-from hf_gptq_qat.kernels.jit import STORAGE, kernel, launch, narrow, pointer, prefetch, widen
-from hf_gptq_qat.kernels.lanes import LANES, add_up, field, load, multiply_add, zeros
+from hf_gptq_qat.kernels.jit import STORAGE, keep, kernel, launch, narrow, pointer, prefetch, widen
+from hf_gptq_qat.kernels.lanes import (
+    LANES,
+    PAIR_OFFSET,
+    add_up,
+    field,
+    load,
+    multiplies_pairs,
+    multiply_add,
+    multiply_add_pairs,
+    pair_field,
+    zeros,
+)
 
-MAX_TOKENS = 8  # from here on, expanding the weight once is cheaper than unpacking it for each token
+MAX_TOKENS = 24  # from here on, expanding the weight once is cheaper
 
 
-def supports(x: Tensor, weight: PackedWeight) -> bool:
+def supports(tokens: int, width: int, groups: int) -> bool:
     """Whether the input is short, and each vector of words lies within one group or holds whole groups."""
-    width, groups = weight.words.shape[1], weight.scale.shape[1]
     group_words = width // groups
     aligned = groups == 1 or LANES % group_words == 0 or group_words % LANES == 0
-    return aligned and width >= LANES and x.numel() <= MAX_TOKENS * weight.columns
+    return aligned and width >= LANES and tokens <= MAX_TOKENS
 
 
 def matmul(x: Tensor, weight: PackedWeight) -> Tensor:
     words, scale, zero_words, bits, columns = weight
     rows, groups = scale.shape
-    x = x.contiguous()
+    x, tokens = x.contiguous(), x.numel() // columns
     out = x.new_empty((*x.shape[:-1], rows))
     zeros_at = 0 if zero_words is None else zero_words.data_ptr()
-    addresses = words.data_ptr(), scale.data_ptr(), zeros_at, x.data_ptr(), out.data_ptr()
-    multiply = _compile(x.dtype, bits, columns // groups, zero_words is None)
-    launch(multiply, rows, *addresses, rows, groups, x.numel() // columns)
+    multiply = _compile(x.dtype, bits, columns // groups, zero_words is None, tokens > 2)
+    launch(
+        multiply, rows, words.data_ptr(), scale.data_ptr(), zeros_at, x.data_ptr(), out.data_ptr(), rows, groups, tokens
+    )
     return out
 
 
 @cache
-def _compile(dtype: torch.dtype, bits: int, group_size: int, symmetric: bool) -> Any:
+def _compile(dtype: torch.dtype, bits: int, group_size: int, symmetric: bool, batched: bool) -> Any:
     # As constants of the closure, these let LLVM unroll the short loops and fold the masks.
     storage, top, per_word = STORAGE[dtype], 2**bits - 1, 32 // bits
     group_words = group_size // per_word
     vector_groups = max(1, LANES // group_words)
+    paired = dtype == torch.bfloat16 and bits == 4 and multiplies_pairs()
+    depth, offset = (per_word // 2, PAIR_OFFSET) if paired else (per_word, 0)
+    # Four sums run at once: of four rows, which share their inputs, or of four tokens, which share their codes.
+    row_step, token_step = (0, 1) if batched else (1, 0)
 
     @kernel(fastmath=True)
     def multiply(begin: int, end: int, arguments: Any) -> None:
@@ -53,42 +68,60 @@ def _compile(dtype: torch.dtype, bits: int, group_size: int, symmetric: bool) ->
         x = carray(pointer(x_at), (tokens, width, per_word), storage)
         out = carray(pointer(out_at), (tokens, rows), storage)
 
-        # Plane i holds the inputs that meet code i of each word. Codes are masked but not shifted (except
-        # the last, which holds the sign bit), so their plane is divided to match. One more plane, minus the
-        # sum of the others, meets the zero points. A ragged last step backs up to stay inside the row, and
-        # the lanes that it repeats keep inputs of zero.
-        planes = np.zeros((tokens, steps, per_word + 1, LANES), np.float32)
+        # Plane i holds the inputs that meet code i of each word, and if paired code i + 4 as well. Unpaired codes
+        # are masked but not shifted (except the last, which holds the sign bit), so their plane is divided to
+        # match. One more plane, minus the sum of the inputs, meets the zero points. A ragged last step backs up
+        # to stay inside the row, and the lanes that it repeats keep inputs of zero.
+        memory = np.zeros((tokens * steps * (depth + 1) + 1) * LANES, np.float32)
+        planes_at = (memory.ctypes.data + 63) // 64 * 64  # a load across two cache lines costs double
+        planes = carray(pointer(planes_at), (tokens, steps, depth + 1, LANES), np.float32)
+        pairs = carray(pointer(planes_at), (tokens, steps, depth + 1, LANES), np.int32)
+        halves = carray(pointer(planes_at), (tokens, steps, depth + 1, LANES, 2), storage)
         for token in range(tokens):
             for step in range(steps):
                 start = min(step * LANES, width - LANES)
                 for lane in range(step * LANES - start, LANES):
+                    total = np.float32(0)
                     for i in range(per_word):
-                        value = widen(x[token, start + lane, i])
-                        planes[token, step, i, lane] = value * np.float32(1 / (1 << bits * (i % (per_word - 1))))
-                        planes[token, step, per_word, lane] -= value * np.float32((top + 1) // 2 if symmetric else 1)
+                        stored = x[token, start + lane, i]
+                        total -= widen(stored)
+                        if paired:
+                            halves[token, step, i % depth, lane, i // depth] = stored
+                        else:
+                            share = np.float32(1 / (1 << bits * (i % (per_word - 1))))
+                            planes[token, step, i, lane] = widen(stored) * share
+                    planes[token, step, depth, lane] = total * np.float32(offset + (top + 1) // 2 if symmetric else 1)
 
-        def accumulate(total: Any, row: int, start: int, at: int) -> Any:
-            prefetch(words_at + 4 * ((row + 4) * width + start))
+        def accumulate(total: Any, row: int, token: int, step: int) -> Any:
+            start, at = min(step * LANES, width - LANES), (token * steps + step) * (depth + 1) * LANES
             codes, group = load(words, row * width + start, LANES), start // group_words
-            part = load(planes, at + per_word * LANES, LANES)
+            part = load(planes, at + depth * LANES, LANES)
             if not symmetric:
                 zero = load(zero_words, row // per_word * groups + group, vector_groups)
-                part = multiply_add(field(zero, row % per_word * bits, top), part, zeros())
-            for i in range(per_word):
-                code = field(codes, 0, top << bits * i) if i < per_word - 1 else field(codes, bits * i, top)
-                part = multiply_add(code, load(planes, at + i * LANES, LANES), part)
+                part = multiply_add(field(zero, row % per_word * bits, top, offset), part, zeros())
+            for i in range(depth):
+                if paired:
+                    part = multiply_add_pairs(pair_field(codes, 4 * i), load(pairs, at + i * LANES, LANES), part)
+                else:
+                    code = field(codes, 0, top << bits * i, 0) if i < depth - 1 else field(codes, bits * i, top, 0)
+                    part = multiply_add(code, load(planes, at + i * LANES, LANES), part)
             return multiply_add(part, load(scale, row * groups + group, vector_groups), total)
 
-        # Four rows at a time share each load of the planes.
-        for a in range(begin, end, 4):
-            b, c, d = min(a + 1, end - 1), min(a + 2, end - 1), min(a + 3, end - 1)
-            for token in range(tokens):
-                sum_a = sum_b = sum_c = sum_d = zeros()
-                for step in range(steps):
-                    start, at = min(step * LANES, width - LANES), (token * steps + step) * (per_word + 1) * LANES
-                    sum_a, sum_b = accumulate(sum_a, a, start, at), accumulate(sum_b, b, start, at)
-                    sum_c, sum_d = accumulate(sum_c, c, start, at), accumulate(sum_d, d, start, at)
-                out[token, a], out[token, b] = narrow(add_up(sum_a), out), narrow(add_up(sum_b), out)
-                out[token, c], out[token, d] = narrow(add_up(sum_c), out), narrow(add_up(sum_d), out)
+        def cell(row: int, token: int, index: int) -> tuple[int, int]:
+            return (row, min(token + index, tokens - 1)) if batched else (min(row + index, end - 1), token)
+
+        for first in range(begin, end, 16):  # these rows stay in cache while all tokens pass
+            for token in range(0, tokens, 1 + 3 * token_step):
+                for row in range(first, min(first + 16, end), 1 + 3 * row_step):
+                    a, b, c, d = (row, token), cell(row, token, 1), cell(row, token, 2), cell(row, token, 3)
+                    sum_a = sum_b = sum_c = sum_d = zeros()
+                    for step in range(steps):
+                        for line in range(1 + 3 * row_step):
+                            prefetch(words_at + 4 * ((row + 4 + line) * width + step * LANES))
+                        sum_a, sum_b = accumulate(sum_a, a[0], a[1], step), accumulate(sum_b, b[0], b[1], step)
+                        sum_c, sum_d = accumulate(sum_c, c[0], c[1], step), accumulate(sum_d, d[0], d[1], step)
+                    out[a[1], a[0]], out[b[1], b[0]] = narrow(add_up(sum_a), out), narrow(add_up(sum_b), out)
+                    out[c[1], c[0]], out[d[1], d[0]] = narrow(add_up(sum_c), out), narrow(add_up(sum_d), out)
+        keep(memory)
 
     return multiply

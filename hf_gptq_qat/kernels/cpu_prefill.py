@@ -15,6 +15,10 @@ from hf_gptq_qat.kernels.jit import STORAGE, kernel, launch, narrow, pointer, wi
 TILE_ELEMENTS = 2**22  # stays in the last-level cache, and small enough that malloc reuses its pages
 
 
+def supports(tokens: int, width: int, groups: int) -> bool:
+    return True
+
+
 def matmul(x: Tensor, weight: PackedWeight) -> Tensor:
     words, scale, zero_words, bits, columns = weight
     rows, groups = scale.shape

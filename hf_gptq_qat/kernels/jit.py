@@ -22,6 +22,7 @@ _FLOAT, _INT16, _INT32 = ir.FloatType(), ir.IntType(16), ir.IntType(32)
 # function of torch's stable C interface (torch/csrc/stable/c/shim.h) runs a kernel on torch's pool.
 _parallel_for = ctypes.CDLL(str(min(Path(torch.__file__).parent.glob("lib/*torch_cpu.*")))).torch_parallel_for
 _parallel_for.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p]
+_PACK = [struct.Struct(f"{count}q").pack for count in range(16)]
 
 
 def kernel(*, fastmath: bool) -> Callable[[Callable[..., None]], Any]:
@@ -33,7 +34,7 @@ def kernel(*, fastmath: bool) -> Callable[[Callable[..., None]], Any]:
 
 def launch(compiled: Any, count: int, *arguments: int) -> None:
     """Share `range(count)` between torch's threads. The arguments are sizes and addresses."""
-    if _parallel_for(0, count, 1, compiled.address, struct.pack(f"{len(arguments)}q", *arguments)):
+    if _parallel_for(0, count, 1, compiled.address, _PACK[len(arguments)](*arguments)):
         raise RuntimeError("torch could not run a kernel on its threads")
 
 
@@ -45,6 +46,12 @@ def pointer(_: Any, address: Any) -> Any:
         return builder.inttoptr(values[0], context.get_value_type(types.voidptr))
 
     return types.voidptr(address), emit
+
+
+@intrinsic
+def keep(_: Any, array: Any) -> Any:
+    """Numba frees an array after its last use, which a raw address is not. This is."""
+    return types.void(array), lambda *_: None
 
 
 @intrinsic

@@ -2,13 +2,16 @@
 
 from typing import Any
 
-from llvmlite import ir
-from numba import types
+import torch
+from llvmlite import binding, ir
+from numba import config, types
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
 from hf_gptq_qat.kernels.jit import emit_widen
 
 LANES = 16
+PAIR_OFFSET = 128  # from here to twice this, bfloat16 counts in ones
 _INT32 = ir.IntType(32)
 
 
@@ -56,14 +59,15 @@ def load(_: Any, array: Any, start: Any, count: Any) -> Any:
 
 
 @intrinsic
-def field(_: Any, words: Any, shift: Any, mask: Any) -> Any:
-    """`(words >> shift) & mask`, as floats."""
+def field(_: Any, words: Any, shift: Any, mask: Any, offset: Any) -> Any:
+    """`(words >> shift) & mask | offset`, as floats."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         shifted = builder.lshr(values[0], _splat(builder, values[1]))
-        return builder.sitofp(builder.and_(shifted, _splat(builder, values[2])), FLOATS.llvm)
+        masked = builder.and_(shifted, _splat(builder, values[2]))
+        return builder.sitofp(builder.or_(masked, _splat(builder, values[3])), FLOATS.llvm)
 
-    return FLOATS(WORDS, types.int64, types.int64), emit
+    return FLOATS(WORDS, types.int64, types.int64, types.int64), emit
 
 
 @intrinsic
@@ -72,6 +76,35 @@ def multiply_add(_: Any, left: Any, right: Any, addend: Any) -> Any:
         return builder.fadd(builder.fmul(values[0], values[1], flags=["contract"]), values[2], flags=["contract"])
 
     return FLOATS(FLOATS, FLOATS, FLOATS), emit
+
+
+@intrinsic
+def pair_field(_: Any, words: Any, shift: Any) -> Any:
+    """From each half of a word, the 4-bit code at `shift`, as the bfloat16 `PAIR_OFFSET + code`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        codes = builder.and_(builder.lshr(values[0], _splat(builder, values[1])), WORDS.llvm(0x000F000F))
+        return builder.or_(codes, WORDS.llvm(0x43004300))
+
+    return WORDS(WORDS, types.int64), emit
+
+
+@intrinsic
+def multiply_add_pairs(_: Any, left: Any, right: Any, addend: Any) -> Any:
+    """Each lane holds two bfloat16s, and gains both their products. Only where `multiplies_pairs`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        # llvmlite cannot name LLVM's bfloat, which the intrinsic takes.
+        binding.initialize_native_asmparser()
+        shape = ir.FunctionType(FLOATS.llvm, [WORDS.llvm, WORDS.llvm, FLOATS.llvm])
+        return builder.asm(shape, "vdpbf16ps $2, $1, $0", "=v,v,v,0", values, side_effect=False)
+
+    return FLOATS(WORDS, WORDS, FLOATS), emit
+
+
+def multiplies_pairs() -> bool:
+    features = config.CPU_FEATURES if config.CPU_FEATURES is not None else get_host_cpu_features()
+    return "+avx512bf16" in features.split(",") and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 @intrinsic

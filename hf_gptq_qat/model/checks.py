@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_gptq_qat.model.head import head_inputs
+from hf_gptq_qat.model.offload import is_offloaded
 from hf_gptq_qat.model.task import Batch, Task, run, task_of
+
+QAT_NEEDS_ROOM = "method='qat' takes gradients through the whole model, which must fit on the device: use method='gptq'"
 
 
 class NotFinite(ValueError):
@@ -19,8 +22,10 @@ class NotFinite(ValueError):
 
 def check_model(model: PreTrainedModel, trains: bool = False) -> None:
     """Refuse a model on several devices, and weights that are not finite."""
-    if len({parameter.device for parameter in model.parameters()}) > 1 or model.device.type == "meta":
-        raise ValueError("quantizing needs the whole model on one device: pass a device_map such as 'cpu' or 'cuda:0'")
+    if len({parameter.device for parameter in model.parameters() if not parameter.is_meta}) != 1:
+        raise ValueError("a process quantizes on one device: pass a device_map such as 'cpu', 'cuda:0' or 'auto'")
+    if trains and is_offloaded(model):
+        raise ValueError(QAT_NEEDS_ROOM)
     if trains and torch.is_inference_mode_enabled():
         raise ValueError("method='qat' needs gradients, so it cannot run under torch.inference_mode()")
     for name, extremes in _extremes(model).items():
@@ -44,7 +49,11 @@ def check_running(model: PreTrainedModel, batch: Batch) -> None:
 
 def _extremes(model: nn.Module) -> dict[str, list[float]]:
     """They are NaN or infinite if any element is, and finding them allocates nothing."""
-    return {name: list(map(float, weight.aminmax())) for name, weight in model.named_parameters() if weight.numel()}
+    return {
+        name: list(map(float, weight.aminmax()))
+        for name, weight in model.named_parameters()
+        if weight.numel() and not weight.is_meta
+    }
 
 
 def overflow(where: str) -> NotFinite:

@@ -73,9 +73,11 @@ class Head:
 
     def __call__(self, states: Tensor) -> Tensor:
         states = states.to(self.model.device)
+        logits = self.layer(states)
         if self.plain:
-            return self.layer(states)
-        with self.layer.register_forward_pre_hook(lambda _, args: states[None]):
+            return logits
+        # The model's head may have been packed since, so ours stands in for it.
+        with self.model.get_output_embeddings().register_forward_hook(lambda *_: logits[None]):
             return run(self.model, self.example).logits[0]
 
     @torch.enable_grad()

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_gptq_qat.core.packing import PackedWeight
+from hf_gptq_qat.model.tables import packed_tables
+from hf_gptq_qat.nn.embedding import PackedEmbedding
 from hf_gptq_qat.nn.linear import PackedConv1D, PackedLayer, PackedLinear
 
 
@@ -24,6 +26,12 @@ def float_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 def packed_layers(model: nn.Module) -> dict[str, PackedLayer]:
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, PackedLayer)}
+
+
+def block_layers(model: Any) -> dict[str, PackedLayer]:
+    """The packed layers, less an embedding and head that were packed together: those never train."""
+    tables = packed_tables(model)
+    return {name: layer for name, layer in packed_layers(model).items() if name not in tables}
 
 
 def edited_layers(model: nn.Module) -> dict[str, PackedLayer]:
@@ -85,7 +93,11 @@ def set_matrix(layer: nn.Module, weight: Tensor) -> None:
 
 def pack_layer(model: nn.Module, name: str, weight: PackedWeight) -> PackedLayer:
     layer = model.get_submodule(name)
-    packed = (PackedConv1D if is_transposed(layer) else PackedLinear)(weight, layer._parameters.get("bias"))
+    packed: PackedLayer
+    if isinstance(layer, nn.Embedding):
+        packed = PackedEmbedding(weight, layer)
+    else:
+        packed = (PackedConv1D if is_transposed(layer) else PackedLinear)(weight, layer._parameters.get("bias"))
     model.set_submodule(name, packed.train(layer.training))
     return packed
 
@@ -95,11 +107,16 @@ def unpack_layers(model: nn.Module, names: Iterable[str], dtype: torch.dtype) ->
     layers = packed_layers(model)
     for name in names:
         packed = layers.pop(name)
-        with torch.device("meta"):
-            rows, columns = packed.out_features, packed.in_features
-            layer = Conv1D(rows, columns) if packed.transposed else nn.Linear(columns, rows)
+        if isinstance(packed, PackedEmbedding):
+            layer = packed.hollow[0].to_empty(device=packed.weight_packed.device)
+            for buffer in layer.buffers():  # its scale, which was not there to be loaded
+                buffer.fill_(packed.factor)
+        else:
+            with torch.device("meta"):
+                rows, columns = packed.out_features, packed.in_features
+                layer = Conv1D(rows, columns) if packed.transposed else nn.Linear(columns, rows)
+            layer.register_parameter("bias", packed.bias)
         set_matrix(layer, packed.values().to(dtype))
-        layer.register_parameter("bias", packed.bias)
         model.set_submodule(name, layer.train(packed.training))
 
 

@@ -18,6 +18,7 @@ from hf_gptq_qat.core.grid import Scheme
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.model.layers import find_blocks, float_layers, initialization_reads, matrix
 from hf_gptq_qat.model.mixtures import check_experts, expert_layers, find_routers, projection_names
+from hf_gptq_qat.model.tables import check_tables, table_names, table_scheme
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Plan:
     """Every other linear layer, with the reason."""
     experts: dict[str, list[str]] = field(default_factory=dict)
     """The modules of fused experts to split first, with the names for their projections."""
+    tables: dict[str, Scheme] = field(default_factory=dict)
+    """The embedding and the head, if they are to be packed."""
 
 
 def make_plan(model: PreTrainedModel, recipe: Recipe) -> Plan:
@@ -90,7 +93,18 @@ def make_plan(model: PreTrainedModel, recipe: Recipe) -> Plan:
     }
     experts = {name: parts for name, parts in projection_names(model).items() if name not in left_in_float}
     check_activations(recipe, layers.values(), bool(experts))
-    return Plan(blocks, schemes, left_in_float, experts)
+    tables = _plan_tables(model, recipe, kind) if recipe.head_bits else {}
+    left_in_float = {name: reason for name, reason in left_in_float.items() if name not in tables}
+    return Plan(blocks, schemes, left_in_float, experts, tables)
+
+
+def _plan_tables(model: PreTrainedModel, recipe: Recipe, kind: type) -> dict[str, Scheme]:
+    check_tables(model, recipe)
+    names = table_names(model)
+    size = _group_size(math.gcd(*(matrix(model.get_submodule(name)).shape[1] for name in names)), recipe)
+    if kind is Conv1D or size is None:
+        raise ValueError("head_bits needs a model of Linear layers, whose width some group size divides")
+    return dict.fromkeys(names, table_scheme(recipe, size))
 
 
 def _one_size(widths: dict[str, int], recipe: Recipe) -> dict[str, int]:

@@ -4,9 +4,10 @@ Every batch runs the model's own `forward` once, in a greenlet. So masks, rotary
 else blocks share are right without being captured, and nothing is computed twice.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from hf_gptq_qat.kernels.cpu_attention import FastAttention
+from hf_gptq_qat.model.spill import Spill, by_storage, held_by
 from hf_gptq_qat.model.task import Batch, run
 from hf_gptq_qat.model.trace import Wiring, arguments, hidden_states
 
@@ -28,7 +30,9 @@ class Pass(greenlet):
 
     def __init__(self, model: nn.Module, batch: Batch) -> None:
         super().__init__(partial(run, model, batch))
-        self.goal = ""
+        self.goal, self.device = "", next(model.parameters()).device
+        self.spill: Spill | None = None
+        self.shared: set[int] = set()  # storages that are the model's, not this pass's
 
     @property
     def input(self) -> Tensor:
@@ -36,6 +40,7 @@ class Pass(greenlet):
 
     def advance(self, layer: str) -> None:
         """Run on until `layer` is called, unless this pass already waits there."""
+        self.wake()
         if self.goal == layer:
             return
         self.goal = layer
@@ -44,13 +49,35 @@ class Pass(greenlet):
         if self.dead:
             raise ValueError(f"{layer} ran for one batch and not for another: add it to ignore, or use method='rtn'")
 
+    def wake(self) -> None:
+        if self.spill is not None and self.device.type != "cpu":
+            self.spill.bring(self._tensors(), self.device)
+
+    def rest(self) -> None:
+        """If there is no room for this pass, move what it holds to disk."""
+        if self.spill is not None:
+            self.spill.store(self._tensors())
+
+    def _tensors(self) -> list[Tensor]:
+        found = [*held_by(self.gr_frame), *([self.residual] if hasattr(self, "residual") and not self.dead else [])]
+        return [tensor for tensor in found if tensor.untyped_storage().data_ptr() not in self.shared]
+
 
 @contextmanager
 def two_streams(
-    model: nn.Module, blocks: list[str], wiring: Wiring, batches: list[Batch]
+    model: nn.Module, blocks: list[str], wiring: Wiring, batches: list[Batch], spills: Sequence[Path | None] = ()
 ) -> Iterator[tuple[list[Pass], list[Pass]]]:
-    """Two passes for each batch, not yet started: one for the float model and one for the quantized."""
+    """Two passes for each batch, not yet started: one for the float model and one for the quantized.
+
+    `spills` has a folder for each batch whose passes must rest on disk.
+    """
     floats, quantized = ([Pass(model, batch) for batch in batches] for _ in range(2))
+    kept = [value for module in model.modules() for value in (*vars(module).values(), *module.buffers(False))]
+    kept += [part for batch in batches for part in (batch.values() if isinstance(batch, dict) else [batch])]
+    shared = set(by_storage(value for value in kept if isinstance(value, Tensor)))
+    for passes in (floats, quantized):
+        for one, folder in zip(passes, spills, strict=False):
+            one.spill, one.shared = Spill(folder) if folder else None, shared
     with ExitStack() as cleanup:
         for name in blocks:
             block = model.get_submodule(name)

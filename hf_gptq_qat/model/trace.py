@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_gptq_qat.model.layers import linear_layers
-from hf_gptq_qat.model.mixtures import split_modules
+from hf_gptq_qat.model.mixtures import find_experts
 from hf_gptq_qat.model.plan import Plan
 from hf_gptq_qat.model.task import Batch, run
 
@@ -37,11 +37,9 @@ def trace(model: nn.Module, plan: Plan, batch: Batch) -> Wiring:
     writers: set[str] = set()
     entering: list[Tensor] = []
 
-    mixtures = split_modules(model)
+    mixtures = find_experts(model)
     in_experts = tuple(f"{name}." for name in mixtures)
-    planned = plan.schemes.keys() | {
-        name for name in mixtures if any(key.startswith(f"{name}.") for key in plan.schemes)
-    }
+    planned = plan.schemes.keys() | (mixtures.keys() & {name.rsplit(".", 2)[0] for name in plan.schemes})
 
     def after_layer(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if name in planned:

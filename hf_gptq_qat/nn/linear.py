@@ -53,7 +53,10 @@ class PackedLayer(nn.Module):
 
     @property
     def packed(self) -> PackedWeight:
-        return PackedWeight(self.weight_packed, self.weight_scale, self.weight_zero_point, self.bits, self.in_features)
+        own: Any = self._parameters  # as attributes, each would take a microsecond to find
+        return PackedWeight(
+            own["weight_packed"], own["weight_scale"], own["weight_zero_point"], self.bits, self.in_features
+        )
 
     def values(self) -> Tensor:
         """The weight as float32 `[out, in]`."""
@@ -76,16 +79,17 @@ class PackedLayer(nn.Module):
         self.edited = None if dense.is_meta or torch.equal(dense, self.packed.unpack().dequantize()) else dense
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.input_scale is not None:
-            x = quantize_inputs(x, self.input_scale)
-        out = self._product(x) if self.edited is None else F.linear(x, self.edited.to(x.dtype))
-        return out if self.bias is None else out + self.bias.to(out.dtype)
+        input_scale, bias, edited = self._parameters["input_scale"], self._parameters["bias"], self._buffers["edited"]
+        if input_scale is not None:
+            x = quantize_inputs(x, input_scale)
+        out = self._product(x) if edited is None else F.linear(x, edited.to(x.dtype))
+        return out if bias is None else out + bias.to(out.dtype)
 
     def _product(self, x: Tensor) -> Tensor:
         weight = self.packed
-        kernel = kernels.choose(x, weight)
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return kernel.matmul(x, weight)
+        if torch.compiler.is_compiling():
+            return kernels.matmul_in_graph(x, weight)
+        kernel = kernels.reference if torch._C._is_tracing() else kernels.choose(x, weight)
         self.kernels_run.add(kernel.__name__)
         return _PackedProduct.apply(x, weight, kernel) if x.requires_grad else kernel.matmul(x, weight)
 

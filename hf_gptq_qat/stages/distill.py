@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from hf_gptq_qat import crew
 from hf_gptq_qat.kernels.cpu_attention import FastAttention
 from hf_gptq_qat.model.head import Head
 from hf_gptq_qat.model.task import Batch, Task, targets_of
@@ -29,6 +30,8 @@ class Lesson(NamedTuple):
     batch: Batch
     teacher: Tensor | None
     """The float model's head inputs for these rows. Without them the loss is the next token's."""
+    head: Head
+    """The float model's too, as ours may have been packed since."""
 
 
 class Part(NamedTuple):
@@ -41,7 +44,7 @@ class Part(NamedTuple):
 
 def train(model: PreTrainedModel, lessons: Sequence[Lesson], steps: int, rate: float | None) -> dict[str, Any]:
     """Train the model's `QatLinear` layers, one lesson a step, and report on it. `rate` is in steps of the grid."""
-    started, head, layers = time.perf_counter(), Head(model, lessons[0].batch), list(qat_layers(model).values())
+    started, head, layers = time.perf_counter(), lessons[0].head, list(qat_layers(model).values())
     rate = RATE / math.sqrt(steps) if rate is None else rate
     masters, gains = [layer.weight for layer in layers], [layer.weight_quantizer.log_gain for layer in layers]
     # A gain moves a whole group, and the ends of its grid most of all.
@@ -60,6 +63,10 @@ def train(model: PreTrainedModel, lessons: Sequence[Lesson], steps: int, rate: f
             head.backpropagate(lesson.batch, partial(_gradient, head, lesson, parts))
             losses.append(sum(part.loss for part in parts) / sum(part.positions for part in parts))
             peak_bytes = max(peak_bytes, *(part.bytes_in_use for part in parts), _bytes_in_use(model.device))
+            if crew.size() > 1:  # a sum serves as the mean. An expert that this batch missed has no gradient here
+                for parameter in masters + gains:
+                    parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                    crew.add_up([parameter.grad])
             if all(gain.grad is None or gain.grad.isfinite().all() for gain in gains):  # float16 may overflow
                 for group, peak_rate in zip(optimizer.param_groups, peak_rates, strict=True):
                     group["lr"] = share * peak_rate

@@ -7,13 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_gptq_qat.core.grid import QuantizedWeight
 from hf_gptq_qat.core.hessian import Moments, fast_float32_products
+from hf_gptq_qat.core.solver import Solved
 from hf_gptq_qat.nn.experts import activate, members
 
 CHUNK = 4096  # tokens
 
-Solved = tuple[str, QuantizedWeight, dict[str, Any]]
 Solver = Callable[[dict[str, Tensor], Moments], Iterator[Solved]]
 
 
@@ -29,15 +28,11 @@ class Routed(NamedTuple):
 def solve_experts(name: str, experts: Any, batches: list[Routed], solve: Solver) -> Iterator[Solved]:
     """An expert that got no token is passed over."""
     for index, expert in enumerate(members(experts)):
-        original, quantized, shares = _tokens_of(index, batches)
-        if not len(shares):
-            continue
-        # A token counts for as much as the router lets it.
-        chunks = list(zip(*(part.split(CHUNK) for part in (original, quantized, shares / shares.max())), strict=True))
+        chunks = list(_tokens_of(index, batches, next(expert.parameters()).device))
         *inner, (down_name, down) = ((f"{name}.{index}.{part}", layer) for part, layer in expert.items())
         weights = {key: layer.weight.detach() for key, layer in inner}
         first = _solve(weights, ((xq * share, xf * share) for xf, xq, share in chunks), solve)
-        rounded = weights | {key: weight.dequantize() for key, weight, _ in first}
+        rounded = weights | {one.name: one.weight.dequantize() for one in first}
 
         def hidden(x: Tensor, using: dict[str, Tensor], inner: Any = inner) -> Tensor:
             return activate(experts, [F.linear(x, using[key], layer.bias) for key, layer in inner])
@@ -46,14 +41,16 @@ def solve_experts(name: str, experts: Any, batches: list[Routed], solve: Solver)
         yield from first + _solve({down_name: down.weight.detach()}, inputs, solve)
 
 
-def _tokens_of(index: int, batches: list[Routed]) -> tuple[Tensor, Tensor, Tensor]:
+def _tokens_of(index: int, batches: list[Routed], device: torch.device) -> Iterator[tuple[Tensor, ...]]:
+    """Its inputs in both streams, and their shares: a token counts for as much as the router lets it."""
     parts = []
     for batch in batches:
-        tokens, slots = torch.where((batch.chosen == index) & (batch.shares != 0))
-        shares = batch.shares[tokens, slots, None].abs().to(batch.quantized.dtype)
-        parts.append((batch.original[tokens], batch.quantized[tokens], shares))
-    original, quantized, shares = map(torch.cat, zip(*parts, strict=True))
-    return original, quantized, shares
+        tokens, slots = torch.where((batch.chosen == index) & (batch.shares.to(batch.chosen.device) != 0))
+        shares = batch.shares[tokens.to(batch.shares.device), slots.to(batch.shares.device), None].abs()
+        inputs = [stream[tokens.to(stream.device)] for stream in (batch.original, batch.quantized)]
+        parts.append([part.to(device, inputs[0].dtype) for part in (*inputs, shares)])
+    if sum(len(part[0]) for part in parts):
+        yield from zip(*(torch.cat(column).split(CHUNK) for column in zip(*parts, strict=True)), strict=True)
 
 
 def _solve(weights: dict[str, Tensor], inputs: Iterator[tuple[Tensor, Tensor]], solve: Solver) -> list[Solved]:

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_gptq_qat.core.grid import QuantizedWeight, Scheme, search_grid
+from hf_gptq_qat import crew
+from hf_gptq_qat.core.grid import Grid, QuantizedWeight, Scheme, search_grid
 from hf_gptq_qat.core.hessian import Curvature, Moments, OutputMoments, factorize, fast_float32_products
 from hf_gptq_qat.core.recipe import Recipe
-from hf_gptq_qat.core.solver import refit_scales, solve, solve_by_rows, stack_rows
+from hf_gptq_qat.core.solver import Solved, refit_scales, solve, solve_by_rows, stack_rows
 from hf_gptq_qat.kernels import column_rounder
 
 CORRECTION = 0.8  # the most of the inherited error that a layer cancels
@@ -21,6 +21,8 @@ OWN_DAMP = {"gptq": 15, "qat": 5}
 SWEEPS = 2
 OUTPUT_DAMP = 0.3  # of each output's own diagonal
 ROW_PARTS = 16
+CPU_PART = 2**22  # weights solved at once
+ERROR_ROWS = 256
 BALANCE = 0.18  # a quarter would be best if a group's step followed its mean size, but it follows the extremes
 
 
@@ -29,40 +31,58 @@ def gptq(
     moments: Moments,
     scheme: Scheme,
     recipe: Recipe,
-    writes_stream: bool,
     sensitivity: dict[str, OutputMoments],
-    shrink_inputs: Callable[[Tensor], None] | None = None,
-) -> Iterator[tuple[str, QuantizedWeight, dict[str, Any]]]:
-    """Solve layers that share an input, and report on each. Yields nothing if that input was all zeros.
-
-    Given `shrink_inputs`, which must divide each input channel by a factor, a lone layer's columns are balanced.
-    """
-    hessian, starved = moments.hessian(), moments.tokens < moments.weight.shape[1]
-    hessian.diagonal().mul_(1 + OWN_DAMP[recipe.method] * recipe.damp)
-    # With fewer tokens than columns, the solver would take the directions that none of them shows to be free.
-    damp = max(recipe.damp, 1 - moments.tokens / len(hessian))
-    curvature = factorize(hessian, damp, recipe.act_order)
+    balance: bool = False,
+) -> Iterator[Solved]:
+    """Solve layers that share an input, and report on each. Yields nothing if that input was all zeros."""
+    curvature, columns = _curvature(moments, recipe), moments.weight.shape[1]
     if curvature is None:
         return
-    share = _share_to_cancel(moments.tokens / len(hessian), writes_stream)
-    corrections = curvature.divide(share * moments.drift()).split([len(weight) for weight in weights.values()])
+    with fast_float32_products():
+        drift = moments.drift().mul_(_share_to_cancel(moments.tokens / columns, moments.writes_stream))
+    corrections = curvature.divide(drift).split([len(weight) for weight in weights.values()])
     for (name, weight), correction in zip(weights.items(), corrections, strict=True):
-        target, outputs = weight.float() + correction, sensitivity.pop(name, None)
-        cause = ", as it had fewer tokens than columns" if starved else f" to {curvature.damp:g}"
+        target, outputs, factors = correction.add_(weight), sensitivity.pop(name, None), None
+        cause = ", as it had fewer tokens than columns" if moments.tokens < columns else f" to {curvature.damp:g}"
         fallbacks = [f"damping raised{cause}"] if curvature.damp != recipe.damp else []
         if outputs is not None and not all(0 < band.trace() < math.inf for band in outputs.bands):
             outputs = None
             fallbacks.append("outputs weighed alike, as their gradients were zero or not finite")
-        if outputs is not None and shrink_inputs is not None:
-            factors = _balancing_factors(target, curvature, outputs)
-            if balanced := factorize(curvature.unordered / factors.outer(factors), 0, recipe.act_order):
-                target, curvature = target * factors, balanced
-                shrink_inputs(factors)
+        if outputs is not None and balance:
+            wanted = _balancing_factors(target, curvature, outputs)
+            if balanced := factorize(curvature.hessian / wanted.outer(wanted), 0, recipe.act_order):
+                target, curvature, factors = target * wanted, balanced, wanted
         solve_rows = partial(_solve_rows, curvature, scheme, weight.dtype, recipe.block_size)
         with fast_float32_products():
             quantized = solve_rows(target) if outputs is None else _solve_weighted(target, outputs, solve_rows)
-            error = curvature.energy(target - quantized.grid.decode(quantized.codes)) / curvature.energy(target)
-        yield name, quantized, {"error": float(error.nan_to_num(0)), "tokens": moments.tokens, "fallbacks": fallbacks}
+            report = {"error": _error(target, quantized, curvature), "tokens": moments.tokens, "fallbacks": fallbacks}
+        yield Solved(name, quantized, report, factors)
+
+
+def solve_table(name: str, table: Tensor, moments: Moments, scheme: Scheme, recipe: Recipe) -> Iterator[Solved]:
+    """A head, from the float model's inputs: no error has been made before it."""
+    if curvature := _curvature(moments, recipe):
+        with fast_float32_products():
+            quantized = _solve_rows(curvature, scheme, table.dtype, recipe.block_size, table)
+            report = {"error": _error(table, quantized, curvature), "tokens": moments.tokens, "fallbacks": []}
+        yield Solved(name, quantized, report)
+
+
+def _curvature(moments: Moments, recipe: Recipe) -> Curvature | None:
+    if not moments.tokens:
+        return None
+    hessian = moments.hessian()
+    hessian.diagonal().mul_(1 + OWN_DAMP[recipe.method] * recipe.damp)
+    # With fewer tokens than columns, the solver would take the directions that none of them shows to be free.
+    return factorize(hessian, max(recipe.damp, 1 - moments.tokens / len(hessian)), recipe.act_order)
+
+
+def _error(target: Tensor, quantized: QuantizedWeight, curvature: Curvature) -> float:
+    """The squared error of the outputs over their squared norm, on some of the rows."""
+    rows = slice(None, None, math.ceil(len(target) / ERROR_ROWS))
+    grid, wanted = quantized.grid, target[rows].float()
+    found = Grid(grid.scale[rows], grid.zero[rows], grid.bits).decode(quantized.codes[rows])
+    return float((curvature.energy(wanted - found) / curvature.energy(wanted)).nan_to_num(0))
 
 
 def _balancing_factors(target: Tensor, curvature: Curvature, outputs: OutputMoments) -> Tensor:
@@ -76,10 +96,20 @@ def _balancing_factors(target: Tensor, curvature: Curvature, outputs: OutputMome
 def _solve_rows(
     curvature: Curvature, scheme: Scheme, dtype: torch.dtype, block_size: int, target: Tensor
 ) -> QuantizedWeight:
-    grid = search_grid(target, scheme, dtype, curvature.importance())
-    rounder = column_rounder(target.device)
-    quantized = solve(target, grid, curvature, block_size=block_size, sweeps=SWEEPS, rounder=rounder)
-    return quantized if scheme.per_tensor else refit_scales(target, quantized, curvature)
+    """Rows are independent, so they are shared between the processes, and taken a few at a time."""
+
+    def solve_part(rows: Tensor) -> QuantizedWeight:
+        grid = search_grid(rows, scheme, dtype, curvature.importance())
+        rounder = column_rounder(rows.device)
+        quantized = solve(rows, grid, curvature, block_size=block_size, sweeps=SWEEPS, rounder=rounder)
+        return quantized if scheme.per_tensor else refit_scales(rows, quantized, curvature)
+
+    if scheme.per_tensor or len(target) < crew.size():
+        return solve_part(target.float())
+    own = target.tensor_split(crew.size())[crew.rank()]
+    parts = math.ceil(own.numel() / (CPU_PART if own.is_cpu else 16 * CPU_PART))
+    solved = stack_rows([solve_part(rows.float()) for rows in own.chunk(parts)])
+    return solved if crew.size() == 1 else stack_rows(crew.gathered(solved.to("cpu"))).to(target.device)
 
 
 def _solve_weighted(

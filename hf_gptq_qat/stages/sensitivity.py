@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from hf_gptq_qat import crew
 from hf_gptq_qat.core.hessian import OutputMoments
 from hf_gptq_qat.data.rows import size
 from hf_gptq_qat.kernels.cpu_attention import FastAttention
 from hf_gptq_qat.model.head import Head
+from hf_gptq_qat.model.layers import matrix
 from hf_gptq_qat.model.task import Batch, Task
 from hf_gptq_qat.model.trainable import only_training
 from hf_gptq_qat.progress import progress
@@ -24,9 +26,10 @@ def measure_sensitivity(
     model: PreTrainedModel, names: Iterable[str], batches: list[Batch], seed: int
 ) -> dict[str, OutputMoments]:
     """The second moments of gradients whose covariance at the logits is the Hessian of KL, `diag(p) - p p'`."""
-    moments: dict[str, OutputMoments] = {}
-    generator, head = torch.Generator().manual_seed(seed), Head(model, batches[0])
-    sizes = [size(batch) for batch in batches]
+    own = crew.share(batches)
+    sizes, layers = [size(batch) for batch in own], {name: model.get_submodule(name) for name in names}
+    moments = {name: OutputMoments(len(matrix(layer)), model.device, sizes) for name, layer in layers.items()}
+    generator, head = torch.Generator().manual_seed(seed ^ crew.rank()), Head(model, batches[0])
     anchor = torch.zeros((), device=model.device, requires_grad=True)
 
     @cache
@@ -45,17 +48,16 @@ def measure_sensitivity(
     def watch(name: str, _: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
         if not output.requires_grad:  # the way back ends at the first of these layers
             output = output + anchor
-        if name not in moments:
-            moments[name] = OutputMoments(output.shape[-1], output.device, sizes)
         if output.requires_grad:  # a model may run a layer with gradients off
             output.register_hook(lambda gradient: moments[name].add(gradient.flatten(0, -2), index))
         return output
 
-    with ExitStack() as hooks, only_training(model, []), progress("Weighing outputs", len(batches), "batch") as bar:
+    with ExitStack() as hooks, only_training(model, []), progress("Weighing outputs", len(own), "batch") as bar:
         hooks.enter_context(FastAttention())
-        for name in names:
-            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(watch, name)))
-        for index, batch in enumerate(batches):  # noqa: B007 (the hooks read it)
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_hook(partial(watch, name)))
+        for index, batch in enumerate(own):  # noqa: B007 (the hooks read it)
             head.backpropagate(batch, probe)
             bar.update()
+    crew.add_up(part for one in moments.values() for part in one.sums())
     return moments

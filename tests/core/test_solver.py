@@ -46,7 +46,7 @@ def naive_solver(weight, hessian, grid, act_order, sweeps):
 @pytest.mark.parametrize("sweeps", [0, 2])
 def test_codes_are_those_of_a_naive_float64_solver(rounder, block_size, act_order, sweeps):
     weight, hessian, grid = problem(block_size)
-    curvature = factorize(hessian, 0.01, act_order)
+    curvature = factorize(hessian.clone(), 0.01, act_order)
     result = solver.solve(weight, grid, curvature, block_size=block_size, sweeps=sweeps, rounder=rounder)
     assert torch.equal(result.codes, naive_solver(weight, hessian, grid, act_order, sweeps))
 
@@ -62,7 +62,7 @@ def test_an_identity_hessian_gives_round_to_nearest(rounder, rows):
 @pytest.mark.parametrize("seed", range(3))
 def test_each_step_lowers_the_error(seed):
     weight, hessian, grid = problem(seed)
-    curvature = factorize(hessian, 0.01, True)
+    curvature = factorize(hessian.clone(), 0.01, True)
     plain, swept = (solver.solve(weight, grid, curvature, block_size=32, sweeps=sweeps) for sweeps in (0, 2))
     refitted = solver.refit_scales(weight, swept, curvature)
     steps = [grid.decode(grid.encode(weight)), plain.dequantize(), swept.dequantize(), refitted.dequantize()]
@@ -82,7 +82,7 @@ def test_moments_match_their_definitions(rows, writes_stream):
     torch.manual_seed(0)
     weight, quantized, original = torch.randn(rows, 300), torch.randn(2, 500, 300), torch.randn(2, 500, 300)
     stream_error = torch.randn(2, 500, rows) * writes_stream
-    moments = Moments(weight)
+    moments = Moments(weight, writes_stream)
     for batch in range(2):
         moments.add(quantized[batch], original[batch], stream_error[batch] if writes_stream else None)
     x, drift = quantized.flatten(0, 1), ((original - quantized) @ weight.T + stream_error).flatten(0, 1)

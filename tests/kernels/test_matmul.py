@@ -36,7 +36,7 @@ def test_kernels_match_the_reference_at_odd_shapes(kernel, dtype, bits, group_si
         for rows, lead in [(1, (1,)), (3, ()), (13, (2, 3)), (67, (1, 1)), (130, (7,)), (5, (0,))]:
             weight, dense = random_weight(rows, columns, dtype, bits, group_size, symmetric)
             x = torch.randn(*lead, 2 * columns).to(dtype)[..., ::2]
-            assert cpu_decode.supports(x, weight)
+            assert cpu_decode.supports(x.numel() // columns, weight.words.shape[1], weight.scale.shape[1])
             rounding = max(torch.finfo(dtype).eps, 1e-6) * columns**0.5 * 2
             expected = reference.matmul(x, weight)
             torch.testing.assert_close(expected.float(), x.float() @ dense.T, atol=rounding, rtol=0)
@@ -75,3 +75,9 @@ def test_nan_is_passed_on(kernel, dtype):
     x = torch.ones(1, 128, dtype=dtype)
     x[0, 5] = torch.nan
     assert kernel.matmul(x, random_weight(8, 128, dtype)[0]).isnan().all()
+
+
+def test_a_back_end_that_differs_from_the_reference_is_not_used(monkeypatch):
+    monkeypatch.setattr(cpu_decode, "matmul", lambda x, weight: 1.1 * reference.matmul(x, weight))
+    with pytest.warns(UserWarning, match="cpu_decode is not used on cpu"):
+        assert kernels.choose(torch.randn(1, 64 * 77), random_weight(8, 64 * 77)[0]) is cpu_prefill

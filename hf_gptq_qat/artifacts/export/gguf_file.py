@@ -55,7 +55,8 @@ def write(model: Any, file: Path) -> None:
         if part in ("weight", "bias", "weight_packed"):
             rows = _row_order(module, len(tensor), model)
             if part == "weight_packed":
-                data, stored = _blocks(stack_rows([packed[module].packed.unpack()], rows), kind), kind
+                stored = KINDS[packed[module].bits, packed[module].weight_zero_point is None]
+                data = _blocks(stack_rows([packed[module].packed.unpack()], rows), stored)
             else:
                 data = tensor.detach()[rows].to(torch.float32 if tensor.dim() == 1 else tensor.dtype)
                 stored = FLOATS[data.dtype]

@@ -24,6 +24,8 @@ ZERO_POINTS_AS_IN = "gptqmodel:0.9.0"
 def objection(model: Any) -> str | None:
     if split_modules(model):
         return "mixtures of experts are not written"
+    if model.hf_quantizer.quantization_config.head_bits:
+        return "it has no packed embeddings"
     for name, layer in packed_layers(model).items():
         if layer.in_features % 32 or layer.out_features % 32:
             return f"its readers need multiples of 32, and {name} is {layer.out_features} by {layer.in_features}"

@@ -1,0 +1,29 @@
+"""The memory that calibration takes, from shapes alone. docs/sizing.md compares it with measurements."""
+
+import os
+from collections.abc import Collection
+
+import psutil
+import torch
+from torch import Tensor
+
+
+def stream_bytes(weights: Collection[Tensor]) -> float:
+    """For each token, of the two paused passes: eight vectors of the usual width, one of the widest, and waste."""
+    widths = sorted(weight.shape[1] for weight in weights)
+    return 1.5 * (8 * widths[len(widths) // 2] + widths[-1]) * next(iter(weights)).itemsize
+
+
+def solver_bytes(weights: Collection[Tensor]) -> float:
+    """Three float32 matrices of the Hessian's size, a few of the weight's, and one batch's working space."""
+    widest = max(weight.shape[1] for weight in weights)
+    return 12 * widest**2 + 20 * max(map(torch.numel, weights)) + 2**16 * widest
+
+
+def free_bytes(device: torch.device, limit: int | None = None) -> float:
+    if device.type == "cuda":
+        free, used = torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device)
+    else:
+        free = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        used = psutil.Process().memory_info().rss
+    return 0.9 * free if limit is None else min(0.9 * free, limit - used)

@@ -1,0 +1,70 @@
+"""Quantize a model that accelerate has offloaded, with only the blocks being solved on the device."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.hooks import remove_hook_from_module
+from torch import nn
+
+from hf_gptq_qat.model.layers import find_blocks
+from hf_gptq_qat.model.spill import Spill, release_free_memory
+
+
+def is_offloaded(model: nn.Module) -> bool:
+    return any(getattr(hook, "offload", False) for module in model.modules() for hook in _hooks(module))
+
+
+def fetch_all_but_blocks(model: Any) -> None:
+    """The embedding and the head are needed throughout. Blocks are read by accelerate at each call, until fetched."""
+    inside = {module for name in find_blocks(model) for module in model.get_submodule(name).modules()}
+    fetch(module for module in model.modules() if module not in inside)
+    model.tie_weights()
+
+
+def fetch(modules: Iterable[nn.Module]) -> None:
+    """Put their weights on the device, and take accelerate's hooks off."""
+    for module in list(modules):
+        for hook in _hooks(module):
+            hook.pre_forward(module)
+            hook.offload = False  # or removing it would put them back
+        remove_hook_from_module(module)
+
+
+def park(block: nn.Module, folder: Path, device: torch.device) -> None:
+    """Move a finished block out of memory. A CPU reads it where it is, and a GPU gets a copy for each call."""
+    Spill(folder).store(block.parameters())
+    if device.type != "cpu" and "shuttle" not in vars(block):
+        parked: dict[Any, torch.Tensor] = {}
+
+        def enter(*_: Any) -> None:
+            for parameter in block.parameters():
+                parked[parameter], parameter.data = parameter.data, parameter.data.to(device)
+
+        def leave(*_: Any) -> None:
+            for parameter in block.parameters():
+                parameter.data = parked.pop(parameter)
+
+        vars(block)["shuttle"] = block.register_forward_pre_hook(enter), block.register_forward_hook(leave)
+    release_free_memory()
+
+
+def gather(model: Any) -> None:
+    """Leave the model whole on one device: the one that it ran on if it fits there, else the CPU."""
+    device = model.device
+    for module in model.modules():
+        for handle in vars(module).pop("shuttle", ()):
+            handle.remove()
+        for hook in _hooks(module):
+            hook.execution_device = torch.device("cpu")
+    fetch(model.modules())
+    vars(model).pop("hf_device_map", None)
+    if device.type != "cpu":
+        away = sum(parameter.nbytes for parameter in model.parameters() if parameter.is_cpu)
+        model.to(device if device.type == "cuda" and 1.2 * away < torch.cuda.mem_get_info(device)[0] else "cpu")
+
+
+def _hooks(module: nn.Module) -> Any:
+    hook = getattr(module, "_hf_hook", None)
+    return () if hook is None else getattr(hook, "hooks", [hook])

@@ -1,0 +1,198 @@
+"""Streaming, spilling, resuming and several processes."""
+
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from conftest import quantized, token_rows
+from hf_gptq_qat import GptqQatConfig, calibration, training
+from hf_gptq_qat.model import spill
+from hf_gptq_qat.model.offload import is_offloaded
+
+MIXTURE = {"num_experts": 8, "num_experts_per_tok": 1, "moe_intermediate_size": 64}
+SMALL = ["--dataset", "text.txt", "--num-samples", "9", "--max-length", "64"]
+
+
+def assert_same(first, second):
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=0, rtol=0)
+
+
+def count_calls(monkeypatch, module, name, stop_at=None):
+    calls, real = [], getattr(module, name)
+
+    def counted(*args):
+        calls.append(name)
+        if len(calls) == stop_at:
+            raise KeyboardInterrupt
+        return real(*args)
+
+    monkeypatch.setattr(module, name, counted)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "settings"),
+    [
+        ("llama", {}, {"dataset": token_rows(40, 64)}),
+        ("llama", {"dtype": torch.bfloat16}, {"dataset": None, "num_samples": 4, "max_length": 16, "head_bits": 4}),
+        ("llama", {}, {"method": "rtn", "blocks": [1], "activation_bits": 8}),
+        ("gpt2", {}, {}),
+        ("qwen3_moe", MIXTURE, {}),
+    ],
+)
+def test_a_streamed_run_gives_the_same_model(saved_model, tmp_path, monkeypatch, kind, sizes, settings):
+    folder, seen = saved_model(kind, num_hidden_layers=5, **sizes), []
+    expected = quantized(folder, **settings)
+    monkeypatch.setattr(spill, "SMALLEST", 1000)
+    store = spill.Spill.store
+    monkeypatch.setattr(spill.Spill, "store", lambda self, tensors: (store(self, tensors), seen.extend(self.files)))
+    config = GptqQatConfig(**{"dataset": token_rows(16), "eval_dataset": token_rows(4, seed=1)} | settings)
+    placement = {"device_map": "auto", "max_memory": {"cpu": "50MB"}, "offload_folder": tmp_path / "offload"}
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, **placement)
+    assert seen and not is_offloaded(model)
+    assert_same(model, expected)
+    found, wanted = (one.quantization_manifest["evaluation"]["kl"] for one in (model, expected))
+    assert found == pytest.approx(wanted, rel=1e-3)
+    model.save_pretrained(tmp_path / "out")
+    placement["max_memory"] = {"cpu": "200KB"}
+    if kind != "gpt2":
+        loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out", **placement)
+        assert is_offloaded(loaded) and torch.equal(loaded(token_rows(1)).logits, model(token_rows(1)).logits)
+
+
+def test_qat_says_beforehand_that_it_cannot_stream(run, llama):
+    status, _, error = run("quantize", llama, "out", "--method", "qat", "--max-memory", "50MB", "--dry-run")
+    assert status == 1 and "must fit on the device" in error
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "settings", "stop_at"),
+    [
+        ("llama", {}, {"head_bits": 8}, 5),
+        ("llama", {"dtype": torch.bfloat16}, {"method": "qat", "qat_steps": 2}, 6),
+        ("qwen3_moe", MIXTURE, {}, 20),
+    ],
+)
+def test_a_resumed_run_ends_where_an_unbroken_one_does(saved_model, tmp_path, kind, sizes, settings, stop_at):
+    folder, work = saved_model(kind, **sizes), tmp_path / "work"
+    with pytest.MonkeyPatch.context() as patch:
+        whole = count_calls(patch, calibration, "gptq")
+        expected = quantized(folder, **settings)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        count_calls(patch, calibration, "gptq", stop_at)
+        quantized(folder, work_dir=work, **settings)
+    with pytest.MonkeyPatch.context() as patch:
+        rest = count_calls(patch, calibration, "gptq")
+        model = quantized(folder, work_dir=work, **settings)
+    assert len(rest) < len(whole) - stop_at + 3
+    assert_same(model, expected)
+    model.save_pretrained(tmp_path / "out")
+    assert not work.exists()
+
+
+def test_finished_budgets_are_not_trained_again(llama, tmp_path, monkeypatch):
+    settings = {"method": "qat", "qat_steps": [1, 3], "work_dir": tmp_path}
+    calls = count_calls(monkeypatch, training, "train", stop_at=2)
+    with pytest.raises(KeyboardInterrupt):
+        quantized(llama, **settings)
+    model = quantized(llama, **settings)
+    assert len(calls) == 3
+    assert_same(model, quantized(llama, **settings | {"work_dir": None}))
+
+
+def test_a_changed_input_never_reuses_the_work(llama, tmp_path, monkeypatch):
+    source = AutoModelForCausalLM.from_pretrained(llama)
+    source.save_pretrained(tmp_path / "float")
+    calls = count_calls(monkeypatch, calibration, "gptq")
+
+    def solved(**settings):
+        calls.clear()
+        quantized(tmp_path / "float", work_dir=tmp_path / "work", **settings)
+        return len(calls)
+
+    assert [solved(), solved(), solved(damp=0.02), solved(dataset=token_rows(16, seed=9))] == [8, 0, 8, 8]
+    source.model.norm.weight.data[0] += 1
+    source.save_pretrained(tmp_path / "float")
+    assert solved() == 8
+
+
+def test_ctrl_c_says_how_to_go_on_and_success_leaves_no_working_files(run, llama, monkeypatch):
+    calls = count_calls(monkeypatch, calibration, "gptq", stop_at=4)
+    status, _, error = run("quantize", llama, "out", *SMALL, "--max-memory", "50MB")
+    assert status == 130 and "Run the same command" in error
+    assert run("quantize", llama, "out", *SMALL)[0] == 0 and len(calls) == 9
+    assert not list(Path("out").glob(".*"))
+
+
+def test_a_second_run_on_one_folder_is_turned_away(run, llama):
+    Path("out").mkdir()
+    holding = "import filelock; lock = filelock.FileLock('out/.lock'); lock.acquire(); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", holding], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        status, _, error = run("quantize", llama, "out", *SMALL)
+        with pytest.raises(FileExistsError, match="another run"):
+            quantized(llama, method="rtn").save_pretrained("out")
+        other.kill()
+    assert status == 1 and "another run is writing" in error
+    assert run("quantize", llama, "out", *SMALL)[0] == 0
+
+
+WORKER = """
+import os, sys, torch
+from transformers import AutoModelForCausalLM
+from hf_gptq_qat import GptqQatConfig, calibration
+for index, (folder, settings) in enumerate(torch.load("jobs.pt")):
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=GptqQatConfig(**settings, work_dir="work"))
+    torch.save(model.state_dict(), f"{index}-{os.environ['RANK']}.pt")
+    model.save_pretrained(f"out{index}")
+print("saved", flush=True)
+if os.environ["RANK"] == "1":
+    calibration.gptq = lambda *_: os._exit(9)
+AutoModelForCausalLM.from_pretrained(folder, quantization_config=GptqQatConfig(**settings))
+"""
+
+
+def test_two_processes_share_a_run_and_the_death_of_one_ends_the_other(saved_model, llama, tmp_path, monkeypatch):
+    # With rows of two lengths, each process gets one batch. The second has too few tokens to reach every expert.
+    uneven = {"dataset": [*token_rows(15, 64), token_rows(1, 3, seed=2)[0]], "eval_dataset": token_rows(64, seed=1)}
+    odd = uneven | {"dataset": token_rows(41, 64)}
+    jobs = [
+        (str(llama), odd),
+        (str(llama), odd | {"method": "qat", "qat_steps": 2, "max_length": 64}),
+        (str(saved_model("qwen3_moe", **MIXTURE)), uneven),
+        (str(llama), odd | {"dataset": token_rows(3, 64)}),
+    ]
+    monkeypatch.chdir(tmp_path)
+    torch.save(jobs, "jobs.pt")
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    group = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "OMP_NUM_THREADS": 1}
+    workers = []
+    for rank in range(2):  # by hand, as a launcher would kill the survivor itself
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in (group | {"RANK": rank, "LOCAL_RANK": rank}).items():
+                patch.setenv(name, str(value))
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+            workers.append(subprocess.Popen([sys.executable, "-c", WORKER], **pipes))
+    try:
+        printed = [worker.communicate(timeout=300)[0] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert all("saved" in text for text in printed), printed[0][-2000:] + printed[1][-2000:]
+    assert [worker.returncode for worker in workers] == [1, 9]
+    for index, (folder, settings) in enumerate(jobs):
+        torch.testing.assert_close(*(torch.load(f"{index}-{rank}.pt") for rank in range(2)), atol=0, rtol=0)
+        shared = json.loads(Path(f"out{index}/quantization_manifest.json").read_text())
+        alone = quantized(folder, **settings).quantization_manifest
+        assert shared["evaluation"]["kl"] == pytest.approx(alone["evaluation"]["kl"], rel=0.05), index
+        assert shared["data"] == alone["data"] and load_file(f"out{index}/model.safetensors")
+        first = next(iter(alone["layers"]))
+        assert shared["layers"][first]["tokens"] == alone["layers"][first]["tokens"]
