@@ -170,5 +170,5 @@ def _with_answer(example: Mapping[str, Tensor], model: Any) -> Example:
         return {**example, "decoder_input_ids": shifted, "labels": labels}
     inputs: Any = as_batch(dict(example), model.device)
     greedy = {"do_sample": False, "num_beams": 1, "min_length": 0, "return_dict_in_generate": True}
-    answer = model.generate(**inputs, max_new_tokens=ANSWER_TOKENS, **greedy).sequences[:, :-1].cpu()
+    answer = model.generate(**inputs, max_length=ANSWER_TOKENS, **greedy).sequences[:, :-1].cpu()
     return _with_answer({**example, "decoder_input_ids": answer}, model)
