@@ -117,8 +117,7 @@ class _Packer:
         tied, solved = is_tied(self.model), solved_head[0] if solved_head else _rounded(self.model, head, scheme, [])
         self.pack(solved._replace(name=embedding) if tied else _rounded(self.model, embedding, scheme, []))
         self.pack(solved)
-        if tied:
-            tie_tables(self.model)
+        tie_tables(self.model, tied)
 
     def leave(self) -> None:
         if self.streams and self.current:

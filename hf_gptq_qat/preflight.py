@@ -49,7 +49,9 @@ def shares_of_memory(
     device = accelerators[int(os.environ.get("LOCAL_RANK", 0)) % len(accelerators)] if accelerators else "cpu"
     if device not in max_memory:
         raise ValueError("max_memory must name a device to work on, such as {'cpu': '8GB'}")
-    limit, total = max_memory[device], sum(parameter.nbytes for parameter in skeleton.parameters())
+    # With "auto", transformers has spread the weights over the GPUs, and only the last still shows all its memory.
+    limit = max(max_memory[one] for one in accelerators or [device])
+    total = sum(parameter.nbytes for parameter in skeleton.parameters())
     if not must_stream(total, limit):
         return limit, {device: limit}
     if recipe.method == "qat":

@@ -57,3 +57,18 @@ def test_an_adapter_is_saved_alone_and_loads_onto_the_checkpoint(llama, tmp_path
     with pytest.raises(FileNotFoundError):
         convert(tuned, dataset="missing.txt")
     assert loss(again) == loss(tuned) and any("lora" in name for name in tuned.state_dict())
+
+
+def test_an_adapter_on_some_experts_merges_and_one_on_a_packed_head_is_refused(saved_model):
+    folder = saved_model("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
+    text = {"dataset": token_rows(16), "eval_dataset": token_rows(4, seed=1)}
+
+    def adapted(target):
+        model = quantized(folder, method="rtn", head_bits=4)
+        return get_peft_model(model, LoraConfig(target_modules=target, init_lora_weights=False))
+
+    merged = convert(adapted(r".*experts\.1\.down_proj"), **text)
+    assert merged.quantization_manifest["evaluation"]["kl"] < 0.01
+    assert merged.lm_head.weight_packed is merged.model.embed_tokens.weight_packed
+    with pytest.raises(ValueError, match="packed embedding or head"):
+        convert(adapted("lm_head"), **text)

@@ -68,3 +68,12 @@ def test_decoding_compiles_to_one_graph_with_a_static_cache(llama):
     model.forward = torch.compile(plain, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
     assert torch.equal(model.generate(IDS[:1, :1], **options), expected)
     assert 0 < len(graphs) <= 2 and graphs[-1].count("hf_gptq_qat.matmul(") == 15
+
+
+def test_tables_that_differ_stay_apart_whatever_the_config_says(saved_model, tmp_path):
+    config = (folder := saved_model("llama", tie_word_embeddings=False)) / "config.json"
+    config.write_text(config.read_text().replace('"tie_word_embeddings": false', '"tie_word_embeddings": true'))
+    model = quantized(folder, method="rtn", head_bits=4)
+    model.save_pretrained(tmp_path)
+    assert model.quantization_manifest["evaluation"]["kl"] < 0.05
+    assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits, model(IDS).logits)

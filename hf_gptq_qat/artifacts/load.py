@@ -17,7 +17,7 @@ from hf_gptq_qat.core.packing import PackedWeight
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.model.layers import matrix, pack_layer, packed_layers
 from hf_gptq_qat.model.mixtures import split_experts
-from hf_gptq_qat.model.tables import is_tied, table_scheme, tie_tables
+from hf_gptq_qat.model.tables import table_scheme, tie_tables
 
 Headers = dict[str, tuple[str, list[int]]]
 
@@ -31,7 +31,7 @@ def place_empty_layers(model: PreTrainedModel, recipe: Recipe, marker: dict[str,
     in_experts = tuple(f"{name}." for name in experts)
     split_experts(model, {_own_name(model, name): projections for name, projections in experts.items()})
     tables, has_head = marker.get("tables", ()), model.get_output_embeddings() is not None
-    tied = bool(tables) and has_head and is_tied(model)
+    tied = bool(tables) and has_head and model.config.tie_word_embeddings
     for saved_name, group_size in marker["group_sizes"].items():
         is_head = saved_name in tables[1:]
         if is_head and not has_head:
@@ -50,8 +50,8 @@ def place_empty_layers(model: PreTrainedModel, recipe: Recipe, marker: dict[str,
         parent = model.get_submodule(name.rpartition(".")[0])
         if not parent._parameters and not parent._buffers:
             parent._is_hf_initialized = True  # type: ignore[assignment]
-    if tied:
-        tie_tables(model)
+    if tables and has_head:
+        tie_tables(model, tied)
     _check_the_rest(model, headers)
 
 

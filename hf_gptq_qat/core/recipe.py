@@ -33,7 +33,7 @@ class Recipe:
         20, "Training steps of qat, or several budgets for validation to pick from."
     )
     learning_rate: float | None = option(None, "The peak rate of qat, in grid steps; by default 0.25 / sqrt(steps).")
-    extra_samples: int | None = option(None, "Self-sampled rows that qat adds to a dataset; by default a third more.")
+    extra_samples: int | None = option(None, "Self-sampled rows that qat adds to a dataset; by default half as many.")
     activation_bits: int | None = option(None, "8 rounds the layers' inputs too, with one fixed scale a layer.")
     observer_momentum: float = option(0.9, "How much of its old value an input range keeps at each batch.")
     observer_batches: int | None = option(None, "Batches after which input ranges are frozen.")

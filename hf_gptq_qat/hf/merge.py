@@ -10,8 +10,10 @@ from hf_gptq_qat.evaluation import inference
 from hf_gptq_qat.hf.config import GptqQatConfig
 from hf_gptq_qat.hf.quantizer import warn_if_failed
 from hf_gptq_qat.model.checks import check_model
-from hf_gptq_qat.model.layers import edited_layers, find_blocks, unpack_layers
+from hf_gptq_qat.model.layers import edited_layers, find_blocks, packed_layers, unpack_layers
+from hf_gptq_qat.model.mixtures import split_modules
 from hf_gptq_qat.model.plan import Plan
+from hf_gptq_qat.model.tables import packed_tables
 from hf_gptq_qat.pipeline import quantize
 
 
@@ -20,6 +22,12 @@ def merge(wrapped: Any, settings: dict[str, Any]) -> Any:
     model = wrapped.get_base_model() if hasattr(wrapped, "get_base_model") else wrapped
     if not hasattr(model, "peft_config") and not edited_layers(model):
         return model
+    tables = tuple(f"{name}." for name in packed_tables(model))
+    if any(
+        f"{name}.".startswith(tables) and (layer.edited is not None or "base_layer" in name)
+        for name, layer in packed_layers(model).items()
+    ):
+        raise ValueError("an adapter on a packed embedding or head cannot be merged: quantize without head_bits")
     started, quantizer, earlier = time.perf_counter(), model.hf_quantizer, model.quantization_manifest
     config = GptqQatConfig(**quantizer.quantization_config.settings() | {"method": "gptq"} | settings)
     quantizer.use_tokenizer(config.tokenizer)
@@ -30,7 +38,7 @@ def merge(wrapped: Any, settings: dict[str, Any]) -> Any:
             wrapped.merge_and_unload(safe_merge=True)
         elif hasattr(model, "peft_config"):
             _merge_added_adapters(model)
-        schemes = {name: layer.scheme(config) for name, layer in edited_layers(model).items()}
+        schemes = {name: layer.scheme(config) for name, layer in _to_solve(model).items()}
         unpack_layers(model, schemes, model.dtype)
         plan = Plan(find_blocks(model), schemes, earlier.get("left_in_float", {}))
         outcome = quantize(model, plan, config, splits)
@@ -39,6 +47,13 @@ def merge(wrapped: Any, settings: dict[str, Any]) -> Any:
     quantizer.adopt(model, config, manifest | {"fine_tuning": "adapter"})
     warn_if_failed(manifest)
     return model
+
+
+def _to_solve(model: Any) -> dict[str, Any]:
+    """The experts of a block are solved together, even those that training never reached."""
+    edited = edited_layers(model)
+    mixtures = tuple(f"{name}." for name in split_modules(model) if any(one.startswith(f"{name}.") for one in edited))
+    return {name: layer for name, layer in packed_layers(model).items() if name in edited or name.startswith(mixtures)}
 
 
 def _merge_added_adapters(model: Any) -> None:

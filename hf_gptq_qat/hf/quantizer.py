@@ -150,7 +150,7 @@ class GptqQatQuantizer(HfQuantizer):
         tied = bool(packed_tables(model)) and is_tied(model)
         unpack_layers(model, packed_layers(model), dtype)
         if tied:
-            tie_tables(model)
+            tie_tables(model, tied)
         for experts in split_modules(model).values():
             fuse(experts)
         return model if model.dtype == dtype else model.to(dtype)

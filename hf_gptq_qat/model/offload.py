@@ -20,7 +20,11 @@ def fetch_all_but_blocks(model: Any) -> None:
     """The embedding and the head are needed throughout. Blocks are read by accelerate at each call, until fetched."""
     inside = {module for name in find_blocks(model) for module in model.get_submodule(name).modules()}
     fetch(module for module in model.modules() if module not in inside)
-    model.tie_weights()
+    for name, source in model.all_tied_weights_keys.items():  # each has been read on its own
+        owner, _, part = name.rpartition(".")
+        first, second = model.get_parameter(name), model.get_parameter(source)
+        if not (first.is_meta or second.is_meta) and torch.equal(first, second):
+            model.get_submodule(owner).register_parameter(part, second)
 
 
 def fetch(modules: Iterable[nn.Module]) -> None:

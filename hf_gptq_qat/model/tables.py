@@ -21,8 +21,9 @@ def packed_tables(model: Any) -> tuple[str, ...]:
 
 
 def is_tied(model: Any) -> bool:
-    head = table_names(model)[1]
-    return any(name.startswith(f"{head}.weight") for name in model.all_tied_weights_keys)
+    """By the tensors, as transformers unties two that differ whatever the config says."""
+    embedding, head = (next(model.get_submodule(name).parameters()) for name in table_names(model))
+    return embedding is head
 
 
 def check_tables(model: Any, recipe: Recipe) -> None:
@@ -44,12 +45,13 @@ def table_scheme(recipe: Recipe, group_size: int) -> Scheme:
     return Scheme(bits, group_size, recipe.symmetric or bits > recipe.bits)
 
 
-def tie_tables(model: Any) -> None:
-    """Make the head share the embedding's tensors, packed or not, so that they are saved and loaded once."""
+def tie_tables(model: Any, tied: bool) -> None:
+    """Make the head share the embedding's tensors, packed or not, so that they are saved and loaded once; or not."""
     (embedding, head), source = table_names(model), model.get_input_embeddings()
-    shared = {name: tensor for name, tensor in source.named_parameters() if name.startswith("weight")}
+    shared = {name: tensor for name, tensor in source.named_parameters() if tied}
     for name, tensor in shared.items():
         model.get_output_embeddings().register_parameter(name, tensor)
     others = {name: to for name, to in model.all_tied_weights_keys.items() if not name.startswith(f"{head}.weight")}
     model.all_tied_weights_keys = others | {f"{head}.{name}": f"{embedding}.{name}" for name in shared}
     model._tied_weights_keys = dict(model.all_tied_weights_keys)
+    model.config.tie_word_embeddings = bool(model.all_tied_weights_keys)
