@@ -20,15 +20,15 @@ from hf_gptq_qat.core.solver import Solved
 from hf_gptq_qat.data.rows import STEP_TOKENS, batches, shuffled_batches, size
 from hf_gptq_qat.model.checks import overflow
 from hf_gptq_qat.model.feeders import find_feeders
-from hf_gptq_qat.model.footprint import free_bytes, solver_bytes, stream_bytes
+from hf_gptq_qat.model.footprint import tokens_that_fit
 from hf_gptq_qat.model.head import head_inputs
 from hf_gptq_qat.model.layers import matrix, set_matrix
-from hf_gptq_qat.model.mixtures import find_experts
 from hf_gptq_qat.model.plan import Plan
 from hf_gptq_qat.model.spill import release_free_memory
 from hf_gptq_qat.model.streams import Pass, two_streams
 from hf_gptq_qat.model.task import Batch, as_batch
 from hf_gptq_qat.model.trace import trace
+from hf_gptq_qat.nn.experts import is_experts
 from hf_gptq_qat.nn.linear import PackedLayer
 from hf_gptq_qat.stages.experts import Routed, solve_experts
 from hf_gptq_qat.stages.gptq import gptq, solve_table
@@ -70,22 +70,22 @@ class Calibration:
         `approach` is told of a layer before any pass enters its block, and `begin` is called once the float stream
         has left the embedding.
         """
-        model, plan, recipe = self.model, self.plan, self.recipe
+        model, plan = self.model, self.plan
         few_tokens = as_batch(max(rows, key=size), model.device, TRACE_TOKENS)
-        wiring, mixtures, feeders = trace(model, plan, few_tokens), find_experts(model), {}
+        wiring = trace(model, plan, few_tokens)
         if not wiring.sets:
             return
         # Rows that share a scale cannot be solved in turn.
-        weighs = recipe.method == "qat" and recipe.group_size != "tensor"
+        weighs = self.recipe.method == "qat" and self.recipe.group_size != "tensor"
         every = batches(rows, model.device, STEP_TOKENS if weighs else None)
-        if weighs:
-            feeders = find_feeders(model, plan, wiring, few_tokens)
-            # Experts are too many, each with too few tokens.
-            left = [name for names in wiring.sets for name in names if name not in mixtures]
-            if not self.workspace.has(wiring.sets[-1][0]):
-                self.sensitivity = measure_sensitivity(model, left, every, recipe.seed)
-        own = crew.share(every)
-        spills = [None if fits else scratch for fits in self._fit(own, wiring.sets)]
+        feeders = find_feeders(model, plan, wiring, few_tokens) if weighs else {}
+        if weighs and not self.workspace.has(wiring.sets[-1][0]):
+            # That leaves out experts, which are too many, each with too few tokens.
+            layers = [name for names in wiring.sets for name in names if name in plan.schemes]
+            self.sensitivity = measure_sensitivity(model, layers, every, self.recipe.seed)
+        own, room = crew.share(every), tokens_that_fit(model, plan.blocks, self.workspace.limit)
+        spills = [None if tokens <= room else scratch for tokens in accumulate(map(size, own))]
+
         approach(wiring.sets[0][0])
         with two_streams(model, plan.blocks, wiring, own, spills) as (floats, quantized):
             for original in floats:
@@ -96,35 +96,26 @@ class Calibration:
                 first, goal = names[0], following[0] if following else None
                 approach(goal or first)
                 arrivals = _arrive(floats, quantized, first, goal)
-                fed = first in feeders and isinstance(model.get_submodule(feeders[first]), PackedLayer)
-                solve = partial(self._solve_set, names, arrivals, first in wiring.writers, fed)
-                solved = self._remembered(
-                    first, partial(self._solve_experts, first, arrivals) if first in mixtures else solve
+                feeder = model.get_submodule(feeders[first]) if first in feeders else None
+                solve = partial(
+                    self._solve_set, names, arrivals, first in wiring.writers, isinstance(feeder, PackedLayer)
                 )
+                solved = self._remembered(first, solve)
                 for _ in arrivals:  # the streams move on even where an earlier run has done the solving
                     pass
                 for one in solved:
                     if one.factors is not None:
-                        _shrink_inputs(model.get_submodule(feeders[first]), quantized, one.factors)
+                        _shrink_inputs(feeder, quantized, one.factors)
                     if one.name == first:  # the quantized stream waits inside this module, and will finish its call
                         set_matrix(model.get_submodule(first), one.weight.dequantize())
                     yield one
                 if any(spills):
                     release_free_memory()
 
-    def _fit(self, own: list[Batch], sets: list[list[str]]) -> list[bool]:
-        """Whether the device has room for each batch's passes."""
-        modules = [self.model.get_submodule(name) for names in sets for name in names]
-        weights = [
-            one.flatten(0, -2)[: one.shape[-2]] for module in modules for one in module.parameters() if one.dim() > 1
-        ]
-        blocks = 2 * max(
-            sum(one.nbytes for one in self.model.get_submodule(name).parameters()) for name in self.plan.blocks
-        )
-        room = free_bytes(self.model.device, self.workspace.limit) - solver_bytes(weights) - blocks
-        return [tokens * stream_bytes(weights) < room for tokens in accumulate(map(size, own))]
-
     def _solve_set(self, names: list[str], arrivals: Arrivals, writes_stream: bool, balance: bool) -> Iterator[Solved]:
+        if is_experts(experts := self.model.get_submodule(names[0])):
+            routed = [Routed(original.input, *twin.arguments) for original, twin in arrivals]
+            return solve_experts(names[0], experts, routed, self._solve)
         weights = {name: matrix(self.model.get_submodule(name)) for name in names}
         moments = Moments(torch.cat(list(weights.values())), writes_stream)
         outputs = [self.sensitivity[name] for name in names if name in self.sensitivity]
@@ -137,10 +128,6 @@ class Calibration:
                 moments.add(*parts)
             del parts
         return self._solve(weights, moments, balance)
-
-    def _solve_experts(self, name: str, arrivals: Arrivals) -> Iterator[Solved]:
-        routed = [Routed(original.input, *twin.arguments) for original, twin in arrivals]
-        return solve_experts(name, self.model.get_submodule(name), routed, self._solve)
 
     def _solve(self, weights: dict[str, Tensor], moments: Moments, balance: bool = False) -> Iterator[Solved]:
         first = next(iter(weights))

@@ -146,7 +146,8 @@ def _table_records(text: TextIO) -> Iterator[dict[str, str]]:
     header = splits[fitting[0]]
     # With one column there is no separator, and any in a line is text.
     mark = fitting[0] if len(header) > 1 else "\0"
-    for number, cells in enumerate(csv.reader(lines, delimiter=mark, strict=True), 1):
+    rows = csv.reader(lines, delimiter=mark, strict=True, skipinitialspace=f"{mark} " in line)  # if the header does
+    for number, cells in enumerate(rows, 1):
         if any(cell.strip() for cell in cells[len(header) :]):
             raise ValueError(f"row {number} has {len(cells)} cells and the header {len(header)}; put text in quotes")
         if any(cell.strip() for cell in cells):

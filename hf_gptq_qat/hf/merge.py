@@ -10,7 +10,7 @@ from hf_gptq_qat.evaluation import inference
 from hf_gptq_qat.hf.config import GptqQatConfig
 from hf_gptq_qat.hf.quantizer import warn_if_failed
 from hf_gptq_qat.model.checks import check_model
-from hf_gptq_qat.model.layers import edited_layers, find_blocks, packed_layers, unpack_layers
+from hf_gptq_qat.model.layers import edited_layers, find_blocks, has_adapters, packed_layers, unpack_layers
 from hf_gptq_qat.model.mixtures import split_modules
 from hf_gptq_qat.model.plan import Plan
 from hf_gptq_qat.model.tables import packed_tables
@@ -22,11 +22,8 @@ def merge(wrapped: Any, settings: dict[str, Any]) -> Any:
     model = wrapped.get_base_model() if hasattr(wrapped, "get_base_model") else wrapped
     if not hasattr(model, "peft_config") and not edited_layers(model):
         return model
-    tables = tuple(f"{name}." for name in packed_tables(model))
-    if any(
-        f"{name}.".startswith(tables) and (layer.edited is not None or "base_layer" in name)
-        for name, layer in packed_layers(model).items()
-    ):
+    tables = [model.get_submodule(name) for name in packed_tables(model)]
+    if any(has_adapters(table) or edited_layers(table) for table in tables):
         raise ValueError("an adapter on a packed embedding or head cannot be merged: quantize without head_bits")
     started, quantizer, earlier = time.perf_counter(), model.hf_quantizer, model.quantization_manifest
     config = GptqQatConfig(**quantizer.quantization_config.settings() | {"method": "gptq"} | settings)

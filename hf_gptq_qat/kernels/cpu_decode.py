@@ -23,7 +23,8 @@ from hf_gptq_qat.kernels.lanes import (
     zeros,
 )
 
-MAX_TOKENS = 24  # from here on, expanding the weight once is cheaper
+MAX_TOKENS = 32  # from here on, expanding the weight once is cheaper
+TILE_ROWS, STRETCH = 16, 16
 
 
 def supports(tokens: int, width: int, groups: int) -> bool:
@@ -55,7 +56,7 @@ def _compile(dtype: torch.dtype, bits: int, group_size: int, symmetric: bool, ba
     paired = dtype == torch.bfloat16 and bits == 4 and multiplies_pairs()
     depth, offset = (per_word // 2, PAIR_OFFSET) if paired else (per_word, 0)
     # Four sums run at once: of four rows, which share their inputs, or of four tokens, which share their codes.
-    row_step, token_step = (0, 1) if batched else (1, 0)
+    row_step, token_step, ahead = (0, 1, TILE_ROWS) if batched else (1, 0, 4)
 
     @kernel(fastmath=True)
     def multiply(begin: int, end: int, arguments: Any) -> None:
@@ -110,18 +111,25 @@ def _compile(dtype: torch.dtype, bits: int, group_size: int, symmetric: bool, ba
         def cell(row: int, token: int, index: int) -> tuple[int, int]:
             return (row, min(token + index, tokens - 1)) if batched else (min(row + index, end - 1), token)
 
-        for first in range(begin, end, 16):  # these rows stay in cache while all tokens pass
+        # A tile of rows, and a stretch of four tokens' planes, stay in the first-level cache together.
+        stretch, totals = STRETCH if batched else steps, np.empty((TILE_ROWS + 3, tokens + 3), np.float32)
+        for first in range(begin, end, TILE_ROWS):
+            last, totals[:] = min(first + TILE_ROWS, end), 0
             for token in range(0, tokens, 1 + 3 * token_step):
-                for row in range(first, min(first + 16, end), 1 + 3 * row_step):
-                    a, b, c, d = (row, token), cell(row, token, 1), cell(row, token, 2), cell(row, token, 3)
-                    sum_a = sum_b = sum_c = sum_d = zeros()
-                    for step in range(steps):
-                        for line in range(1 + 3 * row_step):
-                            prefetch(words_at + 4 * ((row + 4 + line) * width + step * LANES))
-                        sum_a, sum_b = accumulate(sum_a, a[0], a[1], step), accumulate(sum_b, b[0], b[1], step)
-                        sum_c, sum_d = accumulate(sum_c, c[0], c[1], step), accumulate(sum_d, d[0], d[1], step)
-                    out[a[1], a[0]], out[b[1], b[0]] = narrow(add_up(sum_a), out), narrow(add_up(sum_b), out)
-                    out[c[1], c[0]], out[d[1], d[0]] = narrow(add_up(sum_c), out), narrow(add_up(sum_d), out)
+                for start in range(0, steps, stretch):
+                    for row in range(first, last, 1 + 3 * row_step):
+                        b, c, d = cell(row, token, 1), cell(row, token, 2), cell(row, token, 3)
+                        sum_a = sum_b = sum_c = sum_d = zeros()
+                        for step in range(start, min(start + stretch, steps)):
+                            for line in range(1 + 3 * row_step):
+                                prefetch(words_at + 4 * ((row + ahead + line) * width + step * LANES))
+                            sum_a, sum_b = accumulate(sum_a, row, token, step), accumulate(sum_b, b[0], b[1], step)
+                            sum_c, sum_d = accumulate(sum_c, c[0], c[1], step), accumulate(sum_d, d[0], d[1], step)
+                        for index, total in enumerate((add_up(sum_a), add_up(sum_b), add_up(sum_c), add_up(sum_d))):
+                            totals[row - first + index * row_step, token + index * token_step] += total
+            for token in range(tokens):
+                for row in range(first, last):
+                    out[token, row] = narrow(totals[row - first, token], out)
         keep(memory)
 
     return multiply

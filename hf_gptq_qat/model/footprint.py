@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from typing import Any
 
 import psutil
 import torch
@@ -11,13 +12,23 @@ from torch import Tensor
 def stream_bytes(weights: Collection[Tensor]) -> float:
     """For each token, of the two paused passes: eight vectors of the usual width, one of the widest, and waste."""
     widths = sorted(weight.shape[1] for weight in weights)
-    return 1.5 * (8 * widths[len(widths) // 2] + widths[-1]) * next(iter(weights)).itemsize
+    return 1.5 * (8 * widths[len(widths) // 2] + widths[-1]) * max(weight.itemsize for weight in weights)
 
 
 def solver_bytes(weights: Collection[Tensor]) -> float:
     """Three float32 matrices of the Hessian's size, a few of the weight's, and one batch's working space."""
     widest = max(weight.shape[1] for weight in weights)
     return 12 * widest**2 + 20 * max(map(torch.numel, weights)) + 2**16 * widest
+
+
+def tokens_that_fit(model: Any, blocks: list[str], limit: int | None) -> float:
+    """The calibration tokens whose activations the device can hold, beside the solver and two blocks."""
+    members = [list(model.get_submodule(name).parameters()) for name in blocks]
+    # Of fused experts, one at a time is solved.
+    weights = [one if one.dim() == 2 else one[0] for block in members for one in block if one.dim() in (2, 3)]
+    largest_block = max(sum(one.nbytes for one in block) for block in members)
+    room = free_bytes(model.device, limit) - solver_bytes(weights) - 2 * largest_block
+    return room / stream_bytes(weights)
 
 
 def free_bytes(device: torch.device, limit: int | None = None) -> float:

@@ -180,3 +180,8 @@ def test_only_the_start_of_a_huge_file_is_read(tmp_path, name, write):
 def test_an_unreachable_hub_dataset_is_named(read):
     with pytest.raises(ValueError, match="'nobody/nothing' is not a file, and could not be read as a Hub dataset"):
         read("nobody/nothing")
+
+
+def test_a_space_after_each_separator_is_not_text(read, tmp_path):
+    (tmp_path / "a.csv").write_text('id, text\n1, one\n2, "two, three"\n')
+    assert read(tmp_path / "a.csv") == read(["one", "two, three"])
