@@ -37,18 +37,20 @@ def divergence(original, logits_of, rows):
 # Each imports its tool and gives two functions: the one that is timed, and one that makes its result runnable.
 
 
-def ours(model_id, tokens, out, method="gptq", num_samples=128, **more):
+def ours(model_id, tokens, out, method="gptq", num_samples=128, limit=None, **more):
     from hf_gptq_qat import GptqQatConfig
 
     rows = tokens["calibration"][:: 128 // num_samples]
     text = {"dataset": rows, "eval_dataset": tokens["evaluation"]}
     config = GptqQatConfig(method=method, num_samples=num_samples, **text | more)
 
+    placement = {"device_map": "auto", "max_memory": {"cpu": limit}} if limit else {}
+
     def reload(model):
         model.save_pretrained(out)
         return AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
 
-    return lambda: AutoModelForCausalLM.from_pretrained(model_id, quantization_config=config), reload
+    return lambda: AutoModelForCausalLM.from_pretrained(model_id, quantization_config=config, **placement), reload
 
 
 def llmcompressor(model_id, tokens, out):
