@@ -20,7 +20,7 @@ from hf_gptq_qat.core.solver import Solved
 from hf_gptq_qat.data.rows import STEP_TOKENS, batches, shuffled_batches, size
 from hf_gptq_qat.model.checks import overflow
 from hf_gptq_qat.model.feeders import find_feeders
-from hf_gptq_qat.model.footprint import tokens_that_fit
+from hf_gptq_qat.model.footprint import batch_tokens, tokens_that_fit
 from hf_gptq_qat.model.head import head_inputs
 from hf_gptq_qat.model.layers import matrix, set_matrix
 from hf_gptq_qat.model.plan import Plan
@@ -77,7 +77,7 @@ class Calibration:
             return
         # Rows that share a scale cannot be solved in turn.
         weighs = self.recipe.method == "qat" and self.recipe.group_size != "tensor"
-        every = batches(rows, model.device, STEP_TOKENS if weighs else None)
+        every = batches(rows, model.device, STEP_TOKENS if weighs else batch_tokens(model, plan.blocks))
         feeders = find_feeders(model, plan, wiring, few_tokens) if weighs else {}
         if weighs and not self.workspace.has(wiring.sets[-1][0]):
             # That leaves out experts, which are too many, each with too few tokens.

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from hf_gptq_qat import crew
 
-LOCK_FILE = ".lock"
+LOCK_FILE = ".hf-gptq-qat.lock"
 
 
 @contextmanager

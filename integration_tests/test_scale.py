@@ -133,7 +133,7 @@ def test_ctrl_c_says_how_to_go_on_and_success_leaves_no_working_files(run, llama
 
 def test_a_second_run_on_one_folder_is_turned_away(run, llama):
     Path("out").mkdir()
-    holding = "import filelock; lock = filelock.FileLock('out/.lock'); lock.acquire(); print(flush=True); input()"
+    holding = "import filelock\nwith filelock.FileLock('out/.hf-gptq-qat.lock'): print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", holding], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         status, _, error = run("quantize", llama, "out", *SMALL)

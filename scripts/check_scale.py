@@ -72,7 +72,7 @@ def kills():
         time.sleep(chance.uniform(0, 0.08 if saving else seconds))
         process.kill()
         process.join()
-        if Path(out, "config.json").exists() and not any(Path(out).glob(".work/run-*")):
+        if Path(out, "config.json").exists() and not any(Path(out).glob(".hf-gptq-qat/run-*")):
             continue  # it had finished
         finish("float", out, *flags)
         found = load_file(f"{out}/model.safetensors")

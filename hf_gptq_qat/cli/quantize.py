@@ -31,7 +31,7 @@ from hf_gptq_qat.hf.config import GptqQatConfig
 from hf_gptq_qat.preflight import preflight
 from hf_gptq_qat.workspace import locked
 
-WORK_FOLDER = ".work"
+WORK_FOLDER = ".hf-gptq-qat"
 
 
 @click.command()

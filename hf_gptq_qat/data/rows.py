@@ -101,9 +101,8 @@ def chat_opening(tokenizer: Any) -> list[int]:
     return _encode(tokenizer, before) if found else []
 
 
-def batches(rows: list[Batch], device: torch.device, tokens: int | None = None) -> list[Batch]:
-    """Rows of equal shape, stacked. On a CPU a batch's activations should stay in cache."""
-    tokens = tokens or (1024 if device.type == "cpu" else 16384)
+def batches(rows: list[Batch], device: torch.device, tokens: int) -> list[Batch]:
+    """Rows of equal shape, stacked."""
     by_shape: dict[Any, list[Any]] = {}
     for row in sorted(rows, key=size):
         shape = row.shape if isinstance(row, Tensor) else frozenset((name, part.shape) for name, part in row.items())

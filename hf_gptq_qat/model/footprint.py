@@ -21,14 +21,25 @@ def solver_bytes(weights: Collection[Tensor]) -> float:
     return 12 * widest**2 + 20 * max(map(torch.numel, weights)) + 2**16 * widest
 
 
+def batch_tokens(model: Any, blocks: list[str]) -> int:
+    """On a CPU, a batch's widest activation should stay in the last-level cache."""
+    if model.device.type != "cpu":
+        return 16384
+    return 2048 if max(max(weight.shape) for weight in _weights(model, blocks)) <= 3072 else 1024
+
+
 def tokens_that_fit(model: Any, blocks: list[str], limit: int | None) -> float:
     """The calibration tokens whose activations the device can hold, beside the solver and two blocks."""
-    members = [list(model.get_submodule(name).parameters()) for name in blocks]
-    # Of fused experts, one at a time is solved.
-    weights = [one if one.dim() == 2 else one[0] for block in members for one in block if one.dim() in (2, 3)]
-    largest_block = max(sum(one.nbytes for one in block) for block in members)
+    weights = _weights(model, blocks)
+    largest_block = max(sum(one.nbytes for one in model.get_submodule(name).parameters()) for name in blocks)
     room = free_bytes(model.device, limit) - solver_bytes(weights) - 2 * largest_block
     return room / stream_bytes(weights)
+
+
+def _weights(model: Any, blocks: list[str]) -> list[Tensor]:
+    """Of fused experts, one at a time is solved."""
+    every = [one for name in blocks for one in model.get_submodule(name).parameters()]
+    return [one if one.dim() == 2 else one[0] for one in every if one.dim() in (2, 3)]
 
 
 def free_bytes(device: torch.device, limit: int | None = None) -> float:

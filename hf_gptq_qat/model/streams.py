@@ -117,5 +117,6 @@ def _add_to_residual(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> Non
 def _share_residual(_: nn.Module, args: tuple[Any, ...]) -> None:
     """When the block's own sum comes into view, keep that and free our copy of it."""
     current: Any = getcurrent()
-    if args and isinstance(args[0], Tensor) and args[0] is not current.residual:
-        current.residual = args[0] if torch.equal(args[0], current.residual) else current.residual
+    if args and isinstance(args[0], Tensor) and args[0].shape == current.residual.shape:
+        last_tokens = args[0][..., -1, :], current.residual[..., -1, :]
+        current.residual = args[0] if torch.equal(*last_tokens) else current.residual
