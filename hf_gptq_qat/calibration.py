@@ -109,8 +109,7 @@ class Calibration:
                     if one.name == first:  # the quantized stream waits inside this module, and will finish its call
                         set_matrix(model.get_submodule(first), one.weight.dequantize())
                     yield one
-                if any(spills):
-                    release_free_memory()
+                self._tidy()
 
     def _solve_set(self, names: list[str], arrivals: Arrivals, writes_stream: bool, balance: bool) -> Iterator[Solved]:
         if is_experts(experts := self.model.get_submodule(names[0])):
@@ -131,7 +130,13 @@ class Calibration:
 
     def _solve(self, weights: dict[str, Tensor], moments: Moments, balance: bool = False) -> Iterator[Solved]:
         first = next(iter(weights))
+        self._tidy()
         return gptq(weights, _pooled(moments, first), self.plan.schemes[first], self.recipe, self.sensitivity, balance)
+
+    def _tidy(self) -> None:
+        """It costs about a tenth of the time, so only where there is a limit to keep."""
+        if self.workspace.limit is not None:
+            release_free_memory()
 
     def _remembered(self, name: str, solve: Callable[[], Iterator[Solved]]) -> list[Solved]:
         def plain() -> list[Any]:

@@ -56,9 +56,15 @@ def shares_of_memory(
         return limit, {device: limit}
     if recipe.method == "qat":
         raise ValueError(QAT_NEEDS_ROOM)
-    blocks = [sum(one.nbytes for one in skeleton.get_submodule(name).parameters()) for name in find_blocks(skeleton)]
-    host = {"cpu": max_memory.get("cpu", 0) // 2}
-    return limit, host | {device: 2 * (total - sum(blocks)) + max(blocks)}
+    outside, block = _float_parts(skeleton)
+    # accelerate keeps room for the largest module, so this leaves no block on the device.
+    return limit, {"cpu": max_memory.get("cpu", 0) // 2} | {device: outside + max(outside, block)}
+
+
+def _float_parts(model: Any) -> tuple[int, int]:
+    """The bytes outside the blocks, and those of the largest block."""
+    blocks = [sum(one.nbytes for one in model.get_submodule(name).parameters()) for name in find_blocks(model)]
+    return sum(one.nbytes for one in model.parameters()) - sum(blocks), max(blocks)
 
 
 def must_stream(float_bytes: int, limit: float) -> bool:
@@ -99,7 +105,8 @@ def preflight(
     output_bytes = sum(saved.values()) + size_change + HEADER_BYTES * (len(saved) + len(packed) + 2 * len(weights))
     in_blocks = [weights[name] for name in plan.schemes]
     least, activations = _working_bytes(in_blocks, recipe, tokens)
-    least += LIBRARY_BYTES + (output_bytes if streams else float_bytes)
+    outside, block = _float_parts(skeleton)
+    least = LIBRARY_BYTES + (max(least + outside + 2 * block, output_bytes) if streams else least + float_bytes)
     schemes, spilled = plan.schemes | plan.tables, min(activations, max(0, least + activations - limit))
     journal = 0 if recipe.method == "rtn" else sum(part.nbytes for part in packed)
     return {

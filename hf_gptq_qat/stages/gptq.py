@@ -21,7 +21,7 @@ OWN_DAMP = {"gptq": 15, "qat": 5}
 SWEEPS = 2
 OUTPUT_DAMP = 0.3  # of each output's own diagonal
 ROW_PARTS = 16
-CPU_PART = 2**22  # weights solved at once
+CPU_PART = 2**21  # weights solved at once
 ERROR_ROWS = 256
 BALANCE = 0.18  # a quarter would be best if a group's step followed its mean size, but it follows the extremes
 
@@ -107,7 +107,7 @@ def _solve_rows(
     if scheme.per_tensor or len(target) < crew.size():
         return solve_part(target.float())
     own = target.tensor_split(crew.size())[crew.rank()]
-    parts = math.ceil(own.numel() / (CPU_PART if own.is_cpu else 16 * CPU_PART))
+    parts = math.ceil(own.numel() / (CPU_PART if own.is_cpu else 32 * CPU_PART))
     solved = stack_rows([solve_part(rows.float()) for rows in own.chunk(parts)])
     return solved if crew.size() == 1 else stack_rows(crew.gathered(solved.to("cpu"))).to(target.device)
 
