@@ -176,8 +176,8 @@ def _arrive(floats: list[Pass], quantized: list[Pass], layer: str, following: st
             original.rest()
             twin.rest()
         else:
-            original.throw()
-            twin.throw()
+            original.finish()
+            twin.finish()
 
 
 def _shrink_inputs(feeder: Any, waiting: list[Pass], factors: Tensor) -> None:

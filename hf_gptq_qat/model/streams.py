@@ -15,7 +15,7 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from hf_gptq_qat.kernels.cpu_attention import FastAttention
-from hf_gptq_qat.model.spill import Spill, by_storage, held_by
+from hf_gptq_qat.model.spill import Spill, by_storage, held_by, release_free_memory
 from hf_gptq_qat.model.task import Batch, run
 from hf_gptq_qat.model.trace import Wiring, arguments, hidden_states
 
@@ -57,9 +57,16 @@ class Pass(greenlet):
         """If there is no room for this pass, move what it holds to disk."""
         if self.spill is not None:
             self.spill.store(self._tensors())
+            release_free_memory()
+
+    def finish(self) -> None:
+        """Stop here, and let go of everything."""
+        self.throw()
+        vars(self).pop("residual", None)
+        self.rest()
 
     def _tensors(self) -> list[Tensor]:
-        found = [*held_by(self.gr_frame), *([self.residual] if hasattr(self, "residual") and not self.dead else [])]
+        found = [*held_by(self.gr_frame), *([self.residual] if hasattr(self, "residual") else [])]
         return [tensor for tensor in found if tensor.untyped_storage().data_ptr() not in self.shared]
 
 
@@ -72,9 +79,7 @@ def two_streams(
     `spills` has a folder for each batch whose passes must rest on disk.
     """
     floats, quantized = ([Pass(model, batch) for batch in batches] for _ in range(2))
-    kept = [value for module in model.modules() for value in (*vars(module).values(), *module.buffers(False))]
-    kept += [part for batch in batches for part in (batch.values() if isinstance(batch, dict) else [batch])]
-    shared = set(by_storage(value for value in kept if isinstance(value, Tensor)))
+    shared = _shared_storages(model, batches)
     for passes in (floats, quantized):
         for one, folder in zip(passes, spills, strict=False):
             one.spill, one.shared = Spill(folder) if folder else None, shared
@@ -92,6 +97,12 @@ def two_streams(
         for unfinished in floats + quantized:
             cleanup.callback(unfinished.throw)
         yield floats, quantized
+
+
+def _shared_storages(model: nn.Module, batches: list[Batch]) -> set[int]:
+    kept = [value for module in model.modules() for value in (*vars(module).values(), *module.buffers(False))]
+    kept += [part for batch in batches for part in (batch.values() if isinstance(batch, dict) else [batch])]
+    return set(by_storage(value for value in kept if isinstance(value, Tensor)))
 
 
 def _pause(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

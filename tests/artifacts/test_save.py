@@ -30,7 +30,7 @@ def test_the_manifest_hashes_every_file_but_the_card(model, tmp_path):
     del files["README.md"], files["quantization_manifest.json"]
     assert {"model.safetensors.index.json", "tokenizer.json", "config.json"} < files.keys()
     assert manifest["files"] == {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    assert manifest["evaluation"]["kernels"] == ["cpu_prefill"]
+    assert manifest["evaluation"]["kernels"] == ["cpu_decode"]
     assert f"{manifest['evaluation']['quantized_nll']:.4f}" in ModelCard.load(tmp_path / "README.md").text
 
 
