@@ -34,6 +34,9 @@ def fetch(modules: Iterable[nn.Module]) -> None:
             hook.pre_forward(module)
             hook.offload = False  # or removing it would put them back
         remove_hook_from_module(module)
+        # That leaves it holding its own method, a cycle that would keep its weights until a garbage collection.
+        if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
+            del module.forward
 
 
 def park(block: nn.Module, folder: Path, device: torch.device) -> None:
