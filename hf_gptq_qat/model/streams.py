@@ -62,7 +62,8 @@ class Pass(greenlet):
     def finish(self) -> None:
         """Stop here, and let go of everything."""
         self.throw()
-        vars(self).pop("residual", None)
+        if hasattr(self, "residual"):
+            del self.residual
         self.rest()
 
     def _tensors(self) -> list[Tensor]:
