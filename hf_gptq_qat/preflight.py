@@ -10,13 +10,13 @@ from hf_gptq_qat.core.hessian import BAND
 from hf_gptq_qat.core.packing import PackedWeight
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.data.rows import STEP_TOKENS, row_length, size
-from hf_gptq_qat.data.splits import EXTRA_SHARE, POOL, read_documents, read_rows
+from hf_gptq_qat.data.splits import EXTRA_SHARE, POOL, read_documents, read_rows, slice_size
 from hf_gptq_qat.kernels.cpu_dense import product_dtype
 from hf_gptq_qat.model.checks import QAT_NEEDS_ROOM
 from hf_gptq_qat.model.footprint import free_bytes, solver_bytes, stream_bytes
 from hf_gptq_qat.model.layers import find_blocks, matrix
 from hf_gptq_qat.model.mixtures import split_experts, split_modules
-from hf_gptq_qat.model.plan import Plan, make_plan
+from hf_gptq_qat.model.plan import make_plan
 from hf_gptq_qat.model.tables import is_tied
 from hf_gptq_qat.model.task import Task, require_causal, task_of
 
@@ -41,9 +41,7 @@ def _can_be_read_twice(source: Any) -> bool:
     return named and (os.path.isfile(source) or os.path.isdir(source) or not os.path.exists(source))
 
 
-def shares_of_memory(
-    skeleton: Any, plan: Plan, recipe: Recipe, max_memory: dict[Any, int]
-) -> tuple[int, dict[Any, int]]:
+def shares_of_memory(skeleton: Any, recipe: Recipe, max_memory: dict[Any, int]) -> tuple[int, dict[Any, int]]:
     """The limit on the one device that this process works on, and how much of each device may go to float weights."""
     accelerators = [device for device in max_memory if device not in ("cpu", "disk")]
     device = accelerators[int(os.environ.get("LOCAL_RANK", 0)) % len(accelerators)] if accelerators else "cpu"
@@ -134,7 +132,7 @@ def _tokens(model: Any, tokenizer: Any, recipe: Recipe, dataset: Any, eval_datas
         return sum(map(size, found)) * min(rows, len(found)) // len(found)
 
     calibration = 0 if recipe.method == "rtn" else count(dataset, "train", recipe.num_samples)
-    slice_rows = min(recipe.eval_samples, max(4, recipe.num_samples // 8))
+    slice_rows = slice_size(recipe)
     test = count(eval_dataset, "test", recipe.eval_samples) if eval_dataset else count(dataset, "train", slice_rows)
     extra = 0
     if recipe.method == "qat" and task_of(model) is Task.CAUSAL:

@@ -86,7 +86,7 @@ def _choose(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, dataset: Any
 
     test_source = "eval_dataset"
     if not test and pool:
-        (pool, test), test_source = _set_aside(pool, _slice_size(recipe), chance), HELD_OUT
+        (pool, test), test_source = _set_aside(pool, slice_size(recipe), chance), HELD_OUT
     if not test:
         test, test_source = sample_test_rows(model, tokenizer, recipe), SELF_SAMPLED
     if not calibrates:
@@ -154,10 +154,10 @@ def read_rows(
 
 
 def sample_test_rows(model: PreTrainedModel, tokenizer: Any, recipe: Recipe) -> list[Batch]:
-    return sample_rows(model, tokenizer, _slice_size(recipe), recipe.max_length, recipe.seed, "test")
+    return sample_rows(model, tokenizer, slice_size(recipe), recipe.max_length, recipe.seed, "test")
 
 
-def _slice_size(recipe: Recipe) -> int:
+def slice_size(recipe: Recipe) -> int:
     return min(recipe.eval_samples, max(4, recipe.num_samples // 8))
 
 

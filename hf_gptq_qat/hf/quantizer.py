@@ -70,7 +70,8 @@ class GptqQatQuantizer(HfQuantizer):
             return
         # All that can fail before any weight is read.
         require_float(self.origin.folder)
-        self.placement = partial(shares_of_memory, model, make_plan(model, replace(config)), config)  # `replace` checks
+        make_plan(model, replace(config))  # `replace` checks the fields again
+        self.placement = partial(shares_of_memory, model, config)
         self.use_tokenizer(config.tokenizer)
         with torch.device("cpu"):  # transformers has made meta the default
             check_sources(model, self.tokenizer, config.dataset, config.eval_dataset, config.max_length)
