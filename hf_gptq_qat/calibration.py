@@ -13,18 +13,19 @@ from transformers import PreTrainedModel
 
 from hf_gptq_qat import crew
 from hf_gptq_qat.core.grid import storable_scale
-from hf_gptq_qat.core.hessian import Moments, OutputMoments, fast_float32_products, token_weights
+from hf_gptq_qat.core.hessian import Moments, OutputMoments, token_weights
 from hf_gptq_qat.core.packing import PackedWeight
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.core.solver import Solved
 from hf_gptq_qat.data.rows import STEP_TOKENS, batches, shuffled_batches, size
+from hf_gptq_qat.kernels import product_adder
 from hf_gptq_qat.model.checks import overflow
 from hf_gptq_qat.model.feeders import find_feeders
 from hf_gptq_qat.model.footprint import batch_tokens, tokens_that_fit
 from hf_gptq_qat.model.head import head_inputs
+from hf_gptq_qat.model.heap import Heap, release_free_memory
 from hf_gptq_qat.model.layers import matrix, set_matrix
 from hf_gptq_qat.model.plan import Plan
-from hf_gptq_qat.model.spill import release_free_memory
 from hf_gptq_qat.model.streams import Pass, two_streams
 from hf_gptq_qat.model.task import Batch, as_batch
 from hf_gptq_qat.model.trace import trace
@@ -48,6 +49,7 @@ class Calibration:
     recipe: Recipe
     workspace: Workspace
     sensitivity: dict[str, OutputMoments] = field(default_factory=dict)
+    heap: Heap = field(default_factory=Heap)
 
     def solve_head(self, rows: list[Batch]) -> list[Solved]:
         """It comes first, as the embedding may be the same tensor."""
@@ -55,7 +57,7 @@ class Calibration:
 
         def solve() -> Iterator[Solved]:
             table = matrix(model.get_submodule(name))
-            moments = Moments(table[:0])
+            moments = Moments(table[:0], adder=product_adder(model.device))
             for batch in crew.share(shuffled_batches(rows, model.device, self.recipe.seed)[:HEAD_BATCHES]):
                 moments.add(states := head_inputs(model, batch), states)
             return solve_table(name, table, _pooled(moments, name), self.plan.tables[name], self.recipe)
@@ -77,7 +79,7 @@ class Calibration:
             return
         # Rows that share a scale cannot be solved in turn.
         weighs = self.recipe.method == "qat" and self.recipe.group_size != "tensor"
-        every = batches(rows, model.device, STEP_TOKENS if weighs else batch_tokens(model, plan.blocks))
+        every = batches(rows, model.device, STEP_TOKENS if weighs else batch_tokens(model.device))
         feeders = find_feeders(model, plan, wiring, few_tokens) if weighs else {}
         if weighs and not self.workspace.has(wiring.sets[-1][0]):
             # That leaves out experts, which are too many, each with too few tokens.
@@ -91,11 +93,12 @@ class Calibration:
             for original in floats:
                 original.advance(wiring.sets[0][0])
                 original.rest()
+                self.heap.tidy()
             begin()
             for names, following in zip_longest(wiring.sets, wiring.sets[1:]):
                 first, goal = names[0], following[0] if following else None
                 approach(goal or first)
-                arrivals = _arrive(floats, quantized, first, goal)
+                arrivals = _arrive(floats, quantized, first, goal, self.heap)
                 feeder = model.get_submodule(feeders[first]) if first in feeders else None
                 solve = partial(
                     self._solve_set, names, arrivals, first in wiring.writers, isinstance(feeder, PackedLayer)
@@ -112,19 +115,19 @@ class Calibration:
                 self._tidy()
 
     def _solve_set(self, names: list[str], arrivals: Arrivals, writes_stream: bool, balance: bool) -> Iterator[Solved]:
-        if is_experts(experts := self.model.get_submodule(names[0])):
-            routed = [Routed(original.input, *twin.arguments) for original, twin in arrivals]
-            return solve_experts(names[0], experts, routed, self._solve)
+        if is_experts(layer := self.model.get_submodule(names[0])):
+            # Detached, or the float pass would free it as it moves on.
+            routed = [Routed(original.input.detach(), *twin.arguments) for original, twin in arrivals]
+            return solve_experts(names[0], layer, routed, self._solve)
         weights = {name: matrix(self.model.get_submodule(name)) for name in names}
-        moments = Moments(torch.cat(list(weights.values())), writes_stream)
+        moments = Moments(torch.cat(list(weights.values())), writes_stream, product_adder(self.model.device))
         outputs = [self.sensitivity[name] for name in names if name in self.sensitivity]
         for index, (original, twin) in enumerate(arrivals):
-            parts = [twin.input, original.input, *([original.residual - twin.residual] if writes_stream else [])]
+            parts = [twin.input, _output_wanted(layer, names[0], original, twin) if writes_stream else original.input]
             parts = [part.flatten(0, -2) for part in parts]
             if (shares := token_weights(outputs, index, len(parts[0]))) is not None:
                 parts = [part * shares.to(part.dtype) for part in parts]
-            with fast_float32_products():
-                moments.add(*parts)
+            moments.add(*parts)
             del parts
         return self._solve(weights, moments, balance)
 
@@ -165,7 +168,7 @@ def _pooled(moments: Moments, layer: str) -> Moments:
     return moments
 
 
-def _arrive(floats: list[Pass], quantized: list[Pass], layer: str, following: str | None) -> Arrivals:
+def _arrive(floats: list[Pass], quantized: list[Pass], layer: str, following: str | None, heap: Heap) -> Arrivals:
     """Each batch's two passes, as they wait at `layer`. The float one then goes through it, before it changes."""
     for original, twin in zip(floats, quantized, strict=True):
         original.advance(layer)
@@ -178,6 +181,14 @@ def _arrive(floats: list[Pass], quantized: list[Pass], layer: str, following: st
         else:
             original.finish()
             twin.finish()
+        heap.tidy()
+
+
+def _output_wanted(layer: Any, name: str, original: Pass, twin: Pass) -> Tensor:
+    """The product with which a writer would bring the quantized stream back to the float one."""
+    original.write(name)
+    gap = original.residual - twin.residual
+    return gap if layer.bias is None else gap - layer.bias
 
 
 def _shrink_inputs(feeder: Any, waiting: list[Pass], factors: Tensor) -> None:

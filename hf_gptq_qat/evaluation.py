@@ -20,6 +20,7 @@ from hf_gptq_qat.data.examples import add_targets
 from hf_gptq_qat.data.origin import load_tokenizer
 from hf_gptq_qat.data.rows import size, vocabulary_size
 from hf_gptq_qat.data.splits import SELF_SAMPLED, read_documents, read_rows, sample_test_rows
+from hf_gptq_qat.kernels.cpu_attention import FastAttention
 from hf_gptq_qat.kernels.cpu_dense import fast_products
 from hf_gptq_qat.model.checks import blame_overflow
 from hf_gptq_qat.model.head import Head, head_inputs
@@ -116,7 +117,7 @@ def record(model: PreTrainedModel, rows: list[Batch], description: str) -> Recor
     for layer in layers:
         layer.kernels_run.clear()
 
-    with progress(description, len(rows), "row") as bar:
+    with progress(description, len(rows), "row") as bar, FastAttention(exact=True):
         for row in rows:
             batch = as_batch(row, model.device)
             states.append(head_inputs(model, batch).cpu())

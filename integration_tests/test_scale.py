@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from conftest import quantized, token_rows
 from hf_gptq_qat import GptqQatConfig, calibration, training
-from hf_gptq_qat.model import spill
+from hf_gptq_qat.model import spill, variables
 from hf_gptq_qat.model.offload import is_offloaded
 
 MIXTURE = {"num_experts": 8, "num_experts_per_tok": 1, "moe_intermediate_size": 64}
@@ -50,7 +50,7 @@ def count_calls(monkeypatch, module, name, stop_at=None):
 def test_a_streamed_run_gives_the_same_model(saved_model, tmp_path, monkeypatch, kind, sizes, settings):
     folder, seen = saved_model(kind, num_hidden_layers=5, **sizes), []
     expected = quantized(folder, **settings)
-    monkeypatch.setattr(spill, "SMALLEST", 1000)
+    monkeypatch.setattr(variables, "SMALLEST", 1000)
     store = spill.Spill.store
     monkeypatch.setattr(spill.Spill, "store", lambda self, tensors: (store(self, tensors), seen.extend(self.files)))
     config = GptqQatConfig(**{"dataset": token_rows(16), "eval_dataset": token_rows(4, seed=1)} | settings)
@@ -163,9 +163,10 @@ def test_two_processes_share_a_run_and_the_death_of_one_ends_the_other(saved_mod
     # With rows of two lengths, each process gets one batch. The second has too few tokens to reach every expert.
     uneven = {"dataset": [*token_rows(15, 64), token_rows(1, 3, seed=2)[0]], "eval_dataset": token_rows(64, seed=1)}
     odd = uneven | {"dataset": token_rows(41, 64)}
+    wide = saved_model(hidden_size=256, intermediate_size=512)  # chance alone moves a smaller one's KL by 3%
     jobs = [
-        (str(llama), odd),
-        (str(llama), odd | {"method": "qat", "qat_steps": 2, "max_length": 64}),
+        (str(wide), odd),
+        (str(wide), odd | {"method": "qat", "qat_steps": 2, "max_length": 64}),
         (str(saved_model("qwen3_moe", **MIXTURE)), uneven),
         (str(llama), odd | {"dataset": token_rows(3, 64)}),
     ]

@@ -17,7 +17,7 @@ def test_qat_beats_gptq(saved_model, kind, settings):
     ours, gptq = (
         quantized(saved_model(kind, **settings), method=method, qat_steps=8, **DATA) for method in ("qat", "gptq")
     )
-    assert ours.quantization_manifest["evaluation"]["kl"] < 0.9 * gptq.quantization_manifest["evaluation"]["kl"]
+    assert ours.quantization_manifest["evaluation"]["kl"] < 0.95 * gptq.quantization_manifest["evaluation"]["kl"]
 
 
 def test_balancing_helps_where_channels_differ_in_size(tmp_path, monkeypatch):

@@ -1,10 +1,11 @@
 """What a set of layers learns from calibration, and the factorization that the solver works from."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from torch import Tensor
 STRIP = 192
 TOKEN_WEIGHT = 4  # the most that a token counts for, beside the median one
 BAND = 4096  # outputs whose products with each other are kept, at most; it bounds the memory
+
+ProductAdder = Callable[[Tensor, Tensor, Tensor], None]
 
 
 @contextmanager
@@ -27,23 +30,44 @@ def fast_float32_products() -> Iterator[None]:
         backend.fp32_precision = before
 
 
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left' right` to a float32 total. If they are one tensor, only the upper triangle is sure to be added."""
+    halves, options = left is right, dict[str, Any]()
+    if right.is_cuda and left.dtype == right.dtype and right.itemsize == 2:
+        options = {"out_dtype": torch.float32}
+    else:
+        right = right.float()
+        left = right if halves else left.float()
+    step = (STRIP if right.is_cpu else 8 * STRIP) if halves else len(total)
+    with fast_float32_products():
+        for start in range(0, len(total), step):
+            rows = slice(start, start + step)
+            total[rows, start:] += torch.mm(left[:, rows].T, right[:, start:], **options)
+
+
 class Moments:
     """Sums over tokens, for layers whose input is `Xq` in the quantized model and `Xf` in the float one."""
 
-    def __init__(self, weight: Tensor, writes_stream: bool = False) -> None:
+    def __init__(self, weight: Tensor, writes_stream: bool = False, adder: ProductAdder = add_product) -> None:
         rows, columns = weight.shape
-        self.weight, self.writes_stream, self.tokens = weight, writes_stream, 0
+        self.weight, self.writes_stream, self.tokens, self._add = weight, writes_stream, 0, adder
         self._upper = weight.new_zeros((columns, columns), dtype=torch.float32)
         # The drift can meet the weight before the sum over tokens or after it: take the cheaper.
         self._project_first = writes_stream or 2 * rows <= columns
         self._drift = weight.new_zeros((rows if self._project_first else columns, columns), dtype=torch.float32)
 
-    def add(self, quantized: Tensor, original: Tensor, stream_error: Tensor | None = None) -> None:
-        """Add `[tokens, columns]` inputs. `stream_error` is what a writer's outputs should make up for besides."""
+    def add(self, quantized: Tensor, original: Tensor) -> None:
+        """Add `[tokens, columns]` inputs.
+
+        For a writer, `original` is the output that would make the quantized model's stream the float one's.
+        """
         self.tokens += len(quantized)
-        _add_squares(self._upper, quantized)
-        drift = (original - quantized) @ self.weight.T if self._project_first else original - quantized
-        self._drift += _summed(drift if stream_error is None else drift + stream_error, quantized)
+        self._add(self._upper, quantized, quantized)
+        drift = original if self.writes_stream else original - quantized
+        if self._project_first and not self.writes_stream:
+            with fast_float32_products():
+                drift = drift @ self.weight.T
+        self._add(self._drift, drift, quantized)
 
     def sums(self) -> list[Tensor]:
         return [self._upper, self._drift]
@@ -56,15 +80,19 @@ class Moments:
         return _mirrored(self._upper)
 
     def drift(self) -> Tensor:
-        """`D' Xq`, where `D` is the error that the layers' outputs inherit from the layers before them."""
-        return self._drift if self._project_first else self.weight.float() @ self._drift
+        """`D' Xq`, where `D` is the error that the layers' outputs inherit. Ask before the Hessian is damped."""
+        if self.writes_stream:  # a small difference of large sums, so in full precision
+            return self._drift.addmm(self.weight.float(), self.hessian(), alpha=-1)
+        with fast_float32_products():
+            return self._drift if self._project_first else self.weight.float() @ self._drift
 
 
 class OutputMoments:
     """Sums over tokens of `g g'`, for gradients `g` at a layer's output, in square bands down the diagonal."""
 
-    def __init__(self, outputs: int, device: torch.device, sizes: list[int]) -> None:
+    def __init__(self, outputs: int, device: torch.device, sizes: list[int], adder: ProductAdder) -> None:
         """`sizes` are the batches' tokens."""
+        self._add = adder
         widths = map(len, torch.empty(outputs).chunk(math.ceil(outputs / BAND)))
         self._uppers = [torch.zeros((width, width), dtype=torch.float32, device=device) for width in widths]
         # Of each token's gradient. Made later, each would pin the heap among a pass's activations.
@@ -76,9 +104,8 @@ class OutputMoments:
         if len(norms) == len(self.norms[batch]):
             self.norms[batch].copy_(norms)
         clipped = gradients * (norms.median() / norms).clamp(max=1).nan_to_num(0).to(gradients.dtype)
-        with fast_float32_products():
-            for upper, part in zip(self._uppers, clipped.chunk(len(self._uppers), dim=1), strict=True):
-                _add_squares(upper, part)
+        for upper, part in zip(self._uppers, clipped.chunk(len(self._uppers), dim=1), strict=True):
+            self._add(upper, part, part)
 
     def sums(self) -> list[Tensor]:
         return self._uppers
@@ -97,18 +124,6 @@ def token_weights(outputs: list[OutputMoments], batch: int, tokens: int) -> Tens
     return (joint / joint.median()).nan_to_num(1).clamp(1 / TOKEN_WEIGHT, TOKEN_WEIGHT).sqrt()
 
 
-def _add_squares(upper: Tensor, rows: Tensor) -> None:
-    """Add `rows' rows`. It is symmetric, so the upper half is enough."""
-    x = _multipliable(rows)
-    for start in range(0, x.shape[1], STRIP):
-        upper[start : start + STRIP, start:] += x[:, start : start + STRIP].T @ x[:, start:]
-
-
-def _multipliable(x: Tensor) -> Tensor:
-    """Each batch's sums may be rounded to bfloat16, which is far below the damping. They would overflow float16."""
-    return x if x.dtype == torch.bfloat16 and x.is_cpu and torch.cpu._is_avx512_bf16_supported() else x.float()
-
-
 def _mirrored(upper: Tensor) -> Tensor:
     """In place."""
     for start in range(0, len(upper), STRIP):
@@ -116,10 +131,6 @@ def _mirrored(upper: Tensor) -> Tensor:
         upper[strip, strip] = upper[strip, strip].triu() + upper[strip, strip].triu(1).T
         upper[below, strip] = upper[strip, below].T
     return upper
-
-
-def _summed(left: Tensor, right: Tensor) -> Tensor:
-    return left.float().T @ right.float() if right.dtype == torch.float16 else left.to(right.dtype).T @ right
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Back ends for `x @ weight.T` on packed weights and for the solver's inner loop, and the choice between them."""
+"""Back ends for `x @ weight.T` on packed weights and for GPTQ's inner loops, and the choice between them."""
 
 from functools import cache, lru_cache
 from importlib import import_module
@@ -8,11 +8,11 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from hf_gptq_qat.core import solver
+from hf_gptq_qat.core import hessian, solver
 from hf_gptq_qat.core.packing import PackedWeight
 from hf_gptq_qat.kernels import reference
 from hf_gptq_qat.kernels.cpu_dense import product_dtype
-from hf_gptq_qat.kernels.trial import multiplies_rightly, rounds_rightly
+from hf_gptq_qat.kernels.trial import adds_rightly, attends_rightly, multiplies_rightly, rounds_rightly
 
 # By device, fastest first. They are imported on first use, as Numba and Triton are slow to load.
 PRODUCTS = {"cpu": ("cpu_decode", "cpu_prefill"), "cuda": ("cuda_decode", "cuda_prefill")}
@@ -81,6 +81,29 @@ def column_rounder(device: torch.device) -> solver.ColumnRounder:
     if _has_back_ends(device) and rounds_rightly(kernel := _back_end(ROUNDERS[device.type]), device):
         return kernel.round_columns
     return solver.round_columns
+
+
+@cache
+def product_adder(device: torch.device) -> hessian.ProductAdder:
+    if device.type == "cpu" and (kernel := _back_end("cpu_moments")).supports() and adds_rightly(kernel, device):
+        return kernel.add_product
+    return hessian.add_product
+
+
+def fused_attention(query: Tensor, key: Tensor, value: Tensor) -> ModuleType | None:
+    """The back end for causal attention, if it takes these operands."""
+    plain = all(
+        type(part) is Tensor and part.is_cpu and part.dtype is torch.bfloat16 and not part.requires_grad
+        for part in (query, key, value)
+    )
+    alike = plain and key.shape[:-1] == value.shape[:-1] and key.shape == (len(query), key.shape[1], *query.shape[2:])
+    return _attention(key.shape[3], value.shape[3]) if alike and query.shape[1] % key.shape[1] == 0 else None
+
+
+@cache
+def _attention(width: int, outputs: int) -> ModuleType | None:
+    kernel = _back_end("cpu_causal")
+    return kernel if kernel.supports(width, outputs) and attends_rightly(kernel, width, outputs) else None
 
 
 def _has_back_ends(device: torch.device) -> bool:

@@ -1,4 +1,4 @@
-"""Attention in bfloat16 on the CPU, as batched products. torch's own kernel takes three or more times as long."""
+"""Attention in bfloat16 on the CPU, fused or as batched products. torch's own takes several times as long."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from hf_gptq_qat.kernels import fused_attention
 from hf_gptq_qat.kernels.cpu_dense import product_dtype
 
 QUERIES = 64  # at a time, so that their scores stay in cache, and few are computed only to be masked
@@ -18,12 +19,19 @@ LONGEST_WITH_GRADIENTS = 1024  # the way back needs every weight
 class FastAttention(TorchFunctionMode):
     """While entered, on this thread alone, it takes over one new token, and causal attention with no other mask."""
 
+    def __init__(self, exact: bool = False) -> None:
+        """If `exact`, only where it is as precise as torch's."""
+        super().__init__()
+        self.exact = exact
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention and len(args) == 3 and _is_plain(args[0], args[1], kwargs):
             query, key, value = args
             scale = kwargs.get("scale") or query.shape[-1] ** -0.5
-            result = (_decode if query.shape[2] == 1 else _causal)(query * scale, key, value)
+            if kwargs.get("is_causal") and scale > 0 and (kernel := fused_attention(query, key, value)):
+                return kernel.attend(query, key, value, scale)
+            result = None if self.exact else (_decode if query.shape[2] == 1 else _causal)(query * scale, key, value)
             if result is not None:
                 return result
         return func(*args, **kwargs)

@@ -1,16 +1,19 @@
 """Sixteen-lane vectors for Numba. LLVM maps them to whatever SIMD the CPU has."""
 
+from itertools import product
 from typing import Any
 
 import torch
 from llvmlite import binding, ir
 from numba import config, types
+from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
 from hf_gptq_qat.kernels.jit import emit_widen
 
 LANES = 16
+BAND, PANEL = 8, 2 * LANES  # the rows and columns of a product that are summed at once
 PAIR_OFFSET = 128  # from here to twice this, bfloat16 counts in ones
 _INT32 = ir.IntType(32)
 
@@ -89,17 +92,50 @@ def pair_field(_: Any, words: Any, shift: Any) -> Any:
     return WORDS(WORDS, types.int64), emit
 
 
+def _emit_pairs(builder: Any, *values: Any) -> Any:
+    # llvmlite cannot name LLVM's bfloat, which the intrinsic takes.
+    binding.initialize_native_asmparser()
+    shape = ir.FunctionType(FLOATS.llvm, [WORDS.llvm, WORDS.llvm, FLOATS.llvm])
+    return builder.asm(shape, "vdpbf16ps $2, $1, $0", "=v,v,v,0", values, side_effect=False)
+
+
 @intrinsic
 def multiply_add_pairs(_: Any, left: Any, right: Any, addend: Any) -> Any:
     """Each lane holds two bfloat16s, and gains both their products. Only where `multiplies_pairs`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        # llvmlite cannot name LLVM's bfloat, which the intrinsic takes.
-        binding.initialize_native_asmparser()
-        shape = ir.FunctionType(FLOATS.llvm, [WORDS.llvm, WORDS.llvm, FLOATS.llvm])
-        return builder.asm(shape, "vdpbf16ps $2, $1, $0", "=v,v,v,0", values, side_effect=False)
+        return _emit_pairs(builder, *values)
 
     return FLOATS(WORDS, WORDS, FLOATS), emit
+
+
+@intrinsic
+def add_band(_: Any, out_at: Any, out_width: Any, left_at: Any, strides: Any, right_at: Any, steps: Any) -> Any:
+    """Add `left @ right` to `[BAND, PANEL]` floats. `left` is `[BAND, steps]` pairs, and `right` `[steps, PANEL]`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        out_at, out_width, left_at, strides, right_at, steps = values
+        (row_stride, step_stride), number = cgutils.unpack_tuple(builder, strides), steps.type
+
+        def cell(address: Any, row: Any, width: Any, column: Any, kind: Any) -> Any:
+            words = builder.add(builder.mul(row, width), column)
+            return builder.inttoptr(builder.add(address, builder.shl(words, number(2))), kind.as_pointer())
+
+        # Unrolled here, so that every sum has a register of its own.
+        places = product(range(BAND), range(0, PANEL, LANES))
+        sums = {place: cgutils.alloca_once_value(builder, FLOATS.llvm(None)) for place in places}
+        with cgutils.for_range(builder, steps) as loop:
+            step = builder.mul(loop.index, step_stride)
+            for (row, column), total in sums.items():
+                left = _splat(builder, builder.load(cell(left_at, number(row), row_stride, step, _INT32)))
+                right = builder.load(cell(right_at, loop.index, number(PANEL), number(column), WORDS.llvm), align=4)
+                builder.store(_emit_pairs(builder, left, right, builder.load(total)), total)
+        for (row, column), total in sums.items():
+            out = cell(out_at, number(row), out_width, number(column), FLOATS.llvm)
+            builder.store(builder.fadd(builder.load(out, align=4), builder.load(total)), out, align=4)
+
+    size = types.int64
+    return types.void(size, size, size, types.UniTuple(size, 2), size, size), emit
 
 
 def multiplies_pairs() -> bool:

@@ -44,6 +44,25 @@ def rounds_rightly(kernel: ModuleType, device: torch.device) -> bool:
     return _passes(kernel, device, agrees)
 
 
+def adds_rightly(kernel: ModuleType, device: torch.device) -> bool:
+    def agrees() -> bool:
+        left, right = _noise(9, 110, device).split([40, 70], 1)
+        kernel.add_product(found := left.new_zeros(40, 70), left, right)
+        return bool((found - left.T @ right).norm() < 0.02 * found.norm())
+
+    return _passes(kernel, device, agrees)
+
+
+def attends_rightly(kernel: ModuleType, width: int, outputs: int) -> bool:
+    def agrees() -> bool:
+        parts = _noise(80, 2 * width + outputs, device).view(1, 2, 40, -1).bfloat16().split([width, width, outputs], 3)
+        query, key, value = (part.float() for part in parts)
+        expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return bool((kernel.attend(*parts, width**-0.5) - expected).norm() < 0.02 * expected.norm())
+
+    return _passes(kernel, device := torch.device("cpu"), agrees)
+
+
 def _noise(rows: int, columns: int, device: torch.device) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
     return torch.randn(rows, columns, generator=generator, dtype=torch.float32, device="cpu").to(device)

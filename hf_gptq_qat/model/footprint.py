@@ -21,11 +21,9 @@ def solver_bytes(weights: Collection[Tensor]) -> float:
     return 12 * widest**2 + 20 * max(map(torch.numel, weights)) + 2**16 * widest
 
 
-def batch_tokens(model: Any, blocks: list[str]) -> int:
-    """On a CPU, a batch's widest activation should stay in the last-level cache."""
-    if model.device.type != "cpu":
-        return 16384
-    return 2048 if max(max(weight.shape) for weight in _weights(model, blocks)) <= 3072 else 1024
+def batch_tokens(device: torch.device) -> int:
+    """On a CPU, a batch's activations should stay in the last-level cache."""
+    return 1024 if device.type == "cpu" else 16384
 
 
 def tokens_that_fit(model: Any, blocks: list[str], limit: int | None) -> float:

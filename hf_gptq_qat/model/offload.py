@@ -8,8 +8,9 @@ import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
+from hf_gptq_qat.model.heap import release_free_memory
 from hf_gptq_qat.model.layers import find_blocks
-from hf_gptq_qat.model.spill import Spill, release_free_memory
+from hf_gptq_qat.model.spill import Spill
 
 
 def is_offloaded(model: nn.Module) -> bool:

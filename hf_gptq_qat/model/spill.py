@@ -1,21 +1,41 @@
-"""Move tensors into files. Each stays valid, as a view of its file, and the system reads back only what is used."""
+"""Move tensors off the heap, in place: into files, or into buffers that are used again and again."""
 
-import ctypes
+import mmap
 import uuid
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-SMALLEST = 2**16  # bytes that are worth a file
+
+class Pool:
+    """For a CPU. Left on the heap, among tensors that come and go, those that stay would cost twice their size."""
+
+    def __init__(self) -> None:
+        self.free: dict[int, list[mmap.mmap]] = defaultdict(list)  # by size
+        self.addresses: set[int] = set()
+
+    def store(self, tensors: Iterable[Tensor]) -> None:
+        for address, views in by_storage(tensors).items():
+            if address not in self.addresses:
+                storage = views[0].untyped_storage()
+                repoint(views, self._lend(storage.nbytes()).copy_(storage))
+
+    def _lend(self, size: int) -> torch.UntypedStorage:
+        """Until no tensor uses it."""
+        buffer = self.free[size].pop() if self.free[size] else mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        weakref.finalize(loan := memoryview(buffer), self.free[size].append, buffer)
+        storage = torch.frombuffer(loan, dtype=torch.uint8).untyped_storage()
+        self.addresses.add(storage.data_ptr())
+        return storage
 
 
 class Spill:
-    """The files of one owner."""
+    """The files of one owner. Each tensor stays valid, as a view of its file, which is read only as needed."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -55,25 +75,3 @@ def repoint(views: list[Tensor], storage: Any) -> None:
     for view in views:
         moved = torch.empty(0, dtype=view.dtype, device=storage.device)
         view.data = moved.set_(storage, view.storage_offset(), view.shape, view.stride())
-
-
-def held_by(frame: FrameType | None) -> Iterator[Tensor]:
-    """The large tensors among the variables of a paused call and its callers, and those of which they are views."""
-    while frame is not None:
-        for tensor in _tensors_in(list(frame.f_locals.values())):
-            if tensor.untyped_storage().nbytes() >= SMALLEST and not isinstance(tensor._base, torch.nn.Parameter):
-                yield from (tensor,) if tensor._base is None else (tensor, tensor._base)
-        frame = frame.f_back
-
-
-def _tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
-    if type(value) is Tensor:
-        yield value
-    elif depth and isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(item, depth - 1)
-
-
-def release_free_memory() -> None:
-    """glibc keeps freed memory for itself, and that counts against a limit."""
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)

@@ -7,6 +7,7 @@ else blocks share are right without being captured, and nothing is computed twic
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from hf_gptq_qat.kernels.cpu_attention import FastAttention
-from hf_gptq_qat.model.spill import Spill, by_storage, held_by, release_free_memory
+from hf_gptq_qat.model.spill import Pool, Spill, by_storage
 from hf_gptq_qat.model.task import Batch, run
 from hf_gptq_qat.model.trace import Wiring, arguments, hidden_states
+from hf_gptq_qat.model.variables import Place, Reads, drop_spent, held_by
 
 
 class Pass(greenlet):
@@ -31,8 +33,9 @@ class Pass(greenlet):
     def __init__(self, model: nn.Module, batch: Batch) -> None:
         super().__init__(partial(run, model, batch))
         self.goal, self.device = "", next(model.parameters()).device
-        self.spill: Spill | None = None
+        self.store: Spill | Pool | None = None  # where its tensors wait
         self.shared: set[int] = set()  # storages that are the model's, not this pass's
+        self.spent: set[Place] = set()
 
     @property
     def input(self) -> Tensor:
@@ -49,15 +52,18 @@ class Pass(greenlet):
         if self.dead:
             raise ValueError(f"{layer} ran for one batch and not for another: add it to ignore, or use method='rtn'")
 
+    def write(self, writer: str) -> None:
+        """Run on until the output of `writer` has been added to `residual`."""
+        self.advance(_after(writer))
+
     def wake(self) -> None:
-        if self.spill is not None and self.device.type != "cpu":
-            self.spill.bring(self._tensors(), self.device)
+        if isinstance(self.store, Spill) and self.device.type != "cpu":
+            self.store.bring([tensor for _, tensor in self.held()], self.device)
 
     def rest(self) -> None:
-        """If there is no room for this pass, move what it holds to disk."""
-        if self.spill is not None:
-            self.spill.store(self._tensors())
-            release_free_memory()
+        """Free what this pass will not read again, and put the rest away."""
+        if self.store is not None:
+            self.store.store(drop_spent(self.held(), self.spent))
 
     def finish(self) -> None:
         """Stop here, and let go of everything."""
@@ -65,10 +71,12 @@ class Pass(greenlet):
         if hasattr(self, "residual"):
             del self.residual
         self.rest()
+        self.store = None
 
-    def _tensors(self) -> list[Tensor]:
-        found = [*held_by(self.gr_frame), *([self.residual] if hasattr(self, "residual") else [])]
-        return [tensor for tensor in found if tensor.untyped_storage().data_ptr() not in self.shared]
+    def held(self) -> list[tuple[Place, Tensor]]:
+        found = [((self.goal, *place), tensor) for place, tensor in held_by(self.gr_frame)]
+        found += [((), self.residual)] if hasattr(self, "residual") else []
+        return [(place, tensor) for place, tensor in found if tensor.untyped_storage().data_ptr() not in self.shared]
 
 
 @contextmanager
@@ -80,10 +88,6 @@ def two_streams(
     `spills` has a folder for each batch whose passes must rest on disk.
     """
     floats, quantized = ([Pass(model, batch) for batch in batches] for _ in range(2))
-    shared = _shared_storages(model, batches)
-    for passes in (floats, quantized):
-        for one, folder in zip(passes, spills, strict=False):
-            one.spill, one.shared = Spill(folder) if folder else None, shared
     with ExitStack() as cleanup:
         for name in blocks:
             block = model.get_submodule(name)
@@ -91,13 +95,35 @@ def two_streams(
             for part in block.children():
                 cleanup.enter_context(part.register_forward_pre_hook(_share_residual))
         for name in wiring.writers:
-            cleanup.enter_context(model.get_submodule(name).register_forward_hook(_add_to_residual))
+            cleanup.enter_context(model.get_submodule(name).register_forward_hook(partial(_add_to_residual, name)))
         for name, *_ in wiring.sets:
             layer = model.get_submodule(name)
             cleanup.enter_context(layer.register_forward_pre_hook(partial(_pause, name), with_kwargs=True))
-        for unfinished in floats + quantized:
-            cleanup.callback(unfinished.throw)
+        on_cpu = next(model.parameters()).is_cpu  # a GPU's extensions may read tensors unseen
+        spent = _rehearse(model, wiring, max(batches, key=_length)) if on_cpu and batches else set()
+        shared = _shared_storages(model, batches)
+        for original, twin, folder in zip_longest(floats, quantized, spills):
+            pool = Pool() if on_cpu else None
+            for one in original, twin:
+                one.store, one.shared, one.spent = Spill(folder) if folder else pool, shared, spent
+                cleanup.callback(one.throw)
         yield floats, quantized
+
+
+def _length(batch: Batch) -> int:
+    return max(part[:1].numel() for part in (batch.values() if isinstance(batch, dict) else [batch]))
+
+
+def _rehearse(model: nn.Module, wiring: Wiring, batch: Batch) -> set[Place]:
+    """Where a pass, at each of its pauses, holds tensors that it has done with: about half of all that it holds."""
+    trial = Pass(model, batch)
+    with Reads() as reads:
+        for name, *_ in wiring.sets:
+            trial.advance(name)
+            reads.watch(trial.held())
+        trial.switch()
+    trial.finish()
+    return reads.spent() - {()}
 
 
 def _shared_storages(model: nn.Module, batches: list[Batch]) -> set[int]:
@@ -121,9 +147,15 @@ def _enter_block(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     current.residual = hidden_states(args, kwargs)
 
 
-def _add_to_residual(_: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
+def _add_to_residual(name: str, _: nn.Module, args: tuple[Any, ...], output: Tensor) -> None:
     current: Any = getcurrent()
     current.residual = current.residual + output.view_as(current.residual)
+    if current.goal == _after(name):
+        current.parent.switch()
+
+
+def _after(layer: str) -> str:
+    return f"the end of {layer}"
 
 
 def _share_residual(_: nn.Module, args: tuple[Any, ...]) -> None:

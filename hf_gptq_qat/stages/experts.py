@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_gptq_qat.core.hessian import Moments, fast_float32_products
+from hf_gptq_qat.core.hessian import Moments
 from hf_gptq_qat.core.solver import Solved
+from hf_gptq_qat.kernels import product_adder
 from hf_gptq_qat.nn.experts import activate, members
 
 CHUNK = 4096  # tokens
@@ -54,8 +55,8 @@ def _tokens_of(index: int, batches: list[Routed], device: torch.device) -> Itera
 
 
 def _solve(weights: dict[str, Tensor], inputs: Iterator[tuple[Tensor, Tensor]], solve: Solver) -> list[Solved]:
-    moments = Moments(torch.cat(list(weights.values())))
-    with fast_float32_products():
-        for quantized, original in inputs:
-            moments.add(quantized, original)
+    weight = torch.cat(list(weights.values()))
+    moments = Moments(weight, adder=product_adder(weight.device))
+    for quantized, original in inputs:
+        moments.add(quantized, original)
     return list(solve(weights, moments))

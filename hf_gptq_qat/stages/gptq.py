@@ -35,11 +35,10 @@ def gptq(
     balance: bool = False,
 ) -> Iterator[Solved]:
     """Solve layers that share an input, and report on each. Yields nothing if that input was all zeros."""
-    curvature, columns = _curvature(moments, recipe), moments.weight.shape[1]
-    if curvature is None:
+    drift, columns = moments.drift(), moments.weight.shape[1]
+    if (curvature := _curvature(moments, recipe)) is None:
         return
-    with fast_float32_products():
-        drift = moments.drift().mul_(_share_to_cancel(moments.tokens / columns, moments.writes_stream))
+    drift.mul_(_share_to_cancel(moments.tokens / columns, moments.writes_stream))
     corrections = curvature.divide(drift).split([len(weight) for weight in weights.values()])
     for (name, weight), correction in zip(weights.items(), corrections, strict=True):
         target, outputs, factors = correction.add_(weight), sensitivity.pop(name, None), None

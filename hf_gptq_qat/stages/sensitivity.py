@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from hf_gptq_qat import crew
 from hf_gptq_qat.core.hessian import OutputMoments
 from hf_gptq_qat.data.rows import size
+from hf_gptq_qat.kernels import product_adder
 from hf_gptq_qat.kernels.cpu_attention import FastAttention
 from hf_gptq_qat.model.head import Head
 from hf_gptq_qat.model.layers import matrix
@@ -28,7 +29,8 @@ def measure_sensitivity(
     """The second moments of gradients whose covariance at the logits is the Hessian of KL, `diag(p) - p p'`."""
     own = crew.share(batches)
     sizes, layers = [size(batch) for batch in own], {name: model.get_submodule(name) for name in names}
-    moments = {name: OutputMoments(len(matrix(layer)), model.device, sizes) for name, layer in layers.items()}
+    adder = product_adder(model.device)
+    moments = {name: OutputMoments(len(matrix(layer)), model.device, sizes, adder) for name, layer in layers.items()}
     generator, head = torch.Generator().manual_seed(seed ^ crew.rank()), Head(model, batches[0])
     anchor = torch.zeros((), device=model.device, requires_grad=True)
 

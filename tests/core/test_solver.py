@@ -3,8 +3,8 @@ import torch
 
 from hf_gptq_qat.core import solver
 from hf_gptq_qat.core.grid import Scheme, range_grid
-from hf_gptq_qat.core.hessian import Moments, factorize
-from hf_gptq_qat.kernels import cpu_rounding
+from hf_gptq_qat.core.hessian import Moments, add_product, factorize
+from hf_gptq_qat.kernels import cpu_rounding, product_adder
 from hf_gptq_qat.stages.rtn import round_to_nearest
 
 ROUNDERS = pytest.mark.parametrize(
@@ -76,18 +76,22 @@ def test_damping_rises_until_the_hessian_factorizes():
     assert factorize(torch.zeros(8, 8), 0.01, True) is None
 
 
-@pytest.mark.parametrize("rows", [20, 400])
+@pytest.mark.parametrize("adder", [add_product, product_adder(torch.device("cpu"))], ids=["torch", "fastest"])
+@pytest.mark.parametrize(("rows", "columns", "tokens"), [(20, 300, 501), (400, 300, 500), (64, 96, 2100)])
 @pytest.mark.parametrize("writes_stream", [False, True])
-def test_moments_match_their_definitions(rows, writes_stream):
+def test_moments_match_their_definitions(rows, columns, tokens, writes_stream, adder):
     torch.manual_seed(0)
-    weight, quantized, original = torch.randn(rows, 300), torch.randn(2, 500, 300), torch.randn(2, 500, 300)
-    stream_error = torch.randn(2, 500, rows) * writes_stream
-    moments = Moments(weight, writes_stream)
+    # Small whole numbers, which no back end rounds.
+    weight = torch.randint(-1, 2, (rows, columns)).float()
+    quantized, original = torch.randint(-1, 2, (2, 2, tokens, columns)).float()
+    stream_error = torch.randint(-1, 2, (2, tokens, rows)) * writes_stream
+    moments = Moments(weight, writes_stream, adder)
     for batch in range(2):
-        moments.add(quantized[batch], original[batch], stream_error[batch] if writes_stream else None)
+        wanted = original[batch] @ weight.T + stream_error[batch] if writes_stream else original[batch]
+        moments.add(quantized[batch], wanted)
     x, drift = quantized.flatten(0, 1), ((original - quantized) @ weight.T + stream_error).flatten(0, 1)
-    torch.testing.assert_close(moments.hessian(), x.T @ x, atol=1e-3, rtol=1e-4)
-    torch.testing.assert_close(moments.drift(), drift.T @ x, atol=2e-2, rtol=1e-4)
+    assert torch.equal(moments.hessian(), x.T @ x)
+    assert (moments.drift() - drift.T @ x).norm() < 0.005 * (drift.T @ x).norm()
     curvature = factorize(moments.hessian(), 0, True)
     torch.testing.assert_close(curvature.divide(weight) @ moments.hessian(), weight, atol=1e-3, rtol=0)
 

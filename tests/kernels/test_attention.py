@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -31,3 +33,17 @@ def test_results_and_gradients_match_torch(queries, keys, options, shared, size)
     with FastAttention():
         found = attend(narrow)
     torch.testing.assert_close(found, attend([part.float() for part in narrow]), atol=0.06, rtol=0.03)
+
+
+@pytest.mark.parametrize("size", [1, 30], ids=["usual", "large scores"])
+@pytest.mark.parametrize(("shared", "length", "width", "outputs"), [(2, 2, 32, 32), (6, 64, 64, 64), (3, 149, 48, 96)])
+def test_exact_attention_is_as_precise_as_torch(shared, length, width, outputs, size):
+    torch.manual_seed(0)
+    query, key = ((torch.randn(2, heads, length, width) * size).bfloat16() for heads in (6, shared))
+    value = torch.randn(2, length, shared, outputs).bfloat16().transpose(1, 2)
+    attend = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    with FastAttention(exact=True):
+        found = attend(query, key, value)
+        assert attend(query.index_fill(2, torch.tensor(1), torch.nan), key, value)[:, :, 1].isnan().all()
+    expected = attend(query.float(), key.float(), value.float())
+    assert (found - expected).norm() < 0.003 * expected.norm()

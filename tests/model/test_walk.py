@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from conftest import tiny_model, token_rows
+from conftest import quantized, tiny_model, token_rows
 from hf_gptq_qat.core.recipe import Recipe
+from hf_gptq_qat.model import variables
 from hf_gptq_qat.model.feeders import find_feeders
 from hf_gptq_qat.model.plan import make_plan
 from hf_gptq_qat.model.streams import two_streams
@@ -72,3 +73,32 @@ def test_feeders_are_the_layers_whose_scale_can_move_on(kind, settings, wanted):
     found = find_feeders(model, plan, trace(model, plan, ids), ids)
     assert {tuple(name.split(".")[-1] for name in pair) for pair in found.items()} == wanted
     assert len(found) == 2 * len(wanted)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", "gemma2", "qwen3_moe"])
+def test_freeing_spent_tensors_changes_no_code(saved_model, monkeypatch, kind):
+    folder = saved_model(
+        kind, **({"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64} if "moe" in kind else {})
+    )
+    monkeypatch.setattr(variables, "SMALLEST", 2**40)
+    untouched = quantized(folder).state_dict()
+    monkeypatch.setattr(variables, "SMALLEST", 1000)
+    torch.testing.assert_close(quantized(folder).state_dict(), untouched, atol=0, rtol=0)
+
+
+@torch.no_grad()
+def test_a_resting_pass_holds_only_its_input_and_residual_and_spares_caches(monkeypatch):
+    monkeypatch.setattr(variables, "SMALLEST", 10_000)
+    model, cached = tiny_model(), torch.ones(8, 32, 128)
+    plan, wiring = wire(model)
+    last = model.model.layers[1].mlp
+    last.forward = lambda x, forward=last.forward, mask=cached: forward(x * mask)
+    with two_streams(model, plan.blocks, wiring, [token_rows(8)]) as ([one], _):
+        for name, *_ in wiring.sets[:-2]:
+            one.advance(name)
+            one.rest()
+            held = {tensor.untyped_storage() for _, tensor in one.held()}
+            assert held == {one.input.untyped_storage(), one.residual.untyped_storage()}
+        one.advance(wiring.sets[-1][0])
+        one.rest()
+    assert cached.eq(1).all()
