@@ -13,7 +13,7 @@ from hf_gptq_qat.data.rows import STEP_TOKENS, row_length, size
 from hf_gptq_qat.data.splits import EXTRA_SHARE, POOL, read_documents, read_rows, slice_size
 from hf_gptq_qat.kernels.cpu_dense import product_dtype
 from hf_gptq_qat.model.checks import QAT_NEEDS_ROOM
-from hf_gptq_qat.model.footprint import free_bytes, solver_bytes, stream_bytes
+from hf_gptq_qat.model.footprint import block_bytes, free_bytes, solver_bytes, stream_bytes
 from hf_gptq_qat.model.layers import find_blocks, matrix
 from hf_gptq_qat.model.mixtures import split_experts, split_modules
 from hf_gptq_qat.model.plan import make_plan
@@ -61,7 +61,7 @@ def shares_of_memory(skeleton: Any, recipe: Recipe, max_memory: dict[Any, int]) 
 
 def _float_parts(model: Any) -> tuple[int, int]:
     """The bytes outside the blocks, and those of the largest block."""
-    blocks = [sum(one.nbytes for one in model.get_submodule(name).parameters()) for name in find_blocks(model)]
+    blocks = block_bytes(model, find_blocks(model))
     return sum(one.nbytes for one in model.parameters()) - sum(blocks), max(blocks)
 
 
@@ -102,7 +102,7 @@ def preflight(
     size_change = sum(part.nbytes for part in packed) - sum(weight.nbytes for weight in weights.values())
     output_bytes = sum(saved.values()) + size_change + HEADER_BYTES * (len(saved) + len(packed) + 2 * len(weights))
     in_blocks = [weights[name] for name in plan.schemes]
-    least, activations = _working_bytes(in_blocks, recipe, tokens)
+    least, activations = _working_bytes(in_blocks, recipe, tokens, device)
     outside, block = _float_parts(skeleton)
     least = LIBRARY_BYTES + (max(least + outside + 2 * block, output_bytes) if streams else least + float_bytes)
     schemes, spilled = plan.schemes | plan.tables, min(activations, max(0, least + activations - limit))
@@ -145,11 +145,13 @@ def _tokens(model: Any, tokenizer: Any, recipe: Recipe, dataset: Any, eval_datas
     return {"calibration": calibration + extra, "test": test, "sampled": sampled}
 
 
-def _working_bytes(weights: list[torch.Tensor], recipe: Recipe, tokens: dict[str, int]) -> tuple[float, float]:
+def _working_bytes(
+    weights: list[torch.Tensor], recipe: Recipe, tokens: dict[str, int], device: torch.device
+) -> tuple[float, float]:
     """Beside the weights: what a run cannot do without, and the activations, which can wait on disk."""
     if recipe.method == "rtn":
         return solver_bytes(weights) / 2, 0
-    activations = stream_bytes(weights) * tokens["calibration"]
+    activations = stream_bytes(weights, device) * tokens["calibration"]
     if recipe.method != "qat":
         return solver_bytes(weights), activations
     outputs = sum(4 * len(weight) * min(len(weight), BAND) for weight in weights)

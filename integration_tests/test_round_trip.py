@@ -14,7 +14,8 @@ from torchao.quantization.qat import QATConfig
 from transformers import AutoModelForCausalLM, pipeline
 
 from conftest import quantized, token_rows
-from hf_gptq_qat import convert
+from hf_gptq_qat import convert, evaluate
+from hf_gptq_qat.kernels import cpu_attention
 from hf_gptq_qat.model.layers import packed_layers
 
 IDS = token_rows(2, 20, seed=5)
@@ -106,14 +107,15 @@ def test_stock_transformers_loads_the_same_model(checkpoints, read_by_stock, cas
         assert_same_logits(stock["logits"], model(IDS).logits)
 
 
-def test_a_checkpoint_of_release_0_1_still_loads_and_saves(tmp_path):
-    folder = Path(__file__).with_name("released") / "0.1.0"
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0-activations", "0.2.0-experts", "0.2.0-tables"])
+def test_a_checkpoint_of_an_earlier_release_still_loads_and_saves(release, tmp_path):
+    folder = Path(__file__).with_name("released") / release
     model = AutoModelForCausalLM.from_pretrained(folder)
     model.save_pretrained(tmp_path)
     figures = json.loads((folder / "quantization_manifest.json").read_text())["evaluation"]
     assert AutoModelForCausalLM.from_pretrained(tmp_path).quantization_manifest["evaluation"] == figures
     rows = token_rows(4, seed=1)
-    assert model(rows, labels=rows).loss.item() == pytest.approx(figures["quantized_nll"], rel=1e-5)
+    assert model(rows, labels=rows).loss.item() == pytest.approx(figures["quantized_nll"], rel=1e-4)
 
 
 @pytest.mark.parametrize("case", ["llama", "gpt2"])
@@ -130,3 +132,20 @@ def test_generate_pipeline_and_dequantize(checkpoints, case, tmp_path):
     assert not packed_layers(model) and not hasattr(dense.config, "quantization_config")
     assert_same_logits(dense(IDS).logits, logits)
     assert torch.equal(dense.generate(IDS, **greedy), written)
+
+
+@torch.no_grad()
+def test_only_our_own_models_get_the_fused_attention(saved_model, monkeypatch):
+    folder, ids, asked = saved_model(dtype=torch.bfloat16), token_rows(2, 100), []
+    model, original = quantized(folder, method="rtn"), AutoModelForCausalLM.from_pretrained(folder)
+    is_plain = cpu_attention._is_plain
+    monkeypatch.setattr(cpu_attention, "_is_plain", lambda *parts: asked.append(parts) or is_plain(*parts))
+    original(ids)
+    assert not asked
+    fused = model(ids).logits
+    assert len(asked) == 2
+    model.set_attn_implementation("eager")
+    torch.testing.assert_close(fused, model(ids).logits, atol=0.05, rtol=0.02)
+    model.set_attn_implementation("sdpa")
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="eager")
+    assert evaluate(model, ids, original)["kl"] < 0.05

@@ -24,6 +24,7 @@ from hf_gptq_qat.artifacts.stock import must_expand
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.data.origin import Origin, load_tokenizer
 from hf_gptq_qat.data.sources import MEDIA
+from hf_gptq_qat.hf.attention import route_attention
 from hf_gptq_qat.hf.config import QUANT_METHOD, CheckpointConfig, GptqQatConfig
 from hf_gptq_qat.hf.run import run
 from hf_gptq_qat.model.layers import packed_layers, unpack_layers
@@ -119,6 +120,7 @@ class GptqQatQuantizer(HfQuantizer):
         model.config.quantization_config = self.quantization_config
         model.hf_quantizer, model.is_quantized, model.quantization_method = self, True, QUANT_METHOD
         model.quantization_manifest = manifest
+        route_attention()
         # No hook is told where a model is saved, so the methods themselves are replaced, on this instance alone.
         model.save_pretrained, model.push_to_hub = partial(save_checkpoint, model), partial(push_checkpoint, model)
 

@@ -26,7 +26,8 @@ class FastAttention(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention and len(args) == 3 and _is_plain(args[0], args[1], kwargs):
+        attends = func is F.scaled_dot_product_attention and not torch.compiler.is_compiling()
+        if attends and len(args) == 3 and _is_plain(args[0], args[1], kwargs):
             query, key, value = args
             scale = kwargs.get("scale") or query.shape[-1] ** -0.5
             if kwargs.get("is_causal") and scale > 0 and (kernel := fused_attention(query, key, value)):

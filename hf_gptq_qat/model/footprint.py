@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 
 
-def stream_bytes(weights: Collection[Tensor]) -> float:
-    """For each token, of the two paused passes: eight vectors of the usual width, one of the widest, and waste."""
+def stream_bytes(weights: Collection[Tensor], device: torch.device) -> float:
+    """For each token, of the two paused passes: vectors of the usual width, and one of the widest.
+
+    On a CPU, they keep only what they will read again.
+    """
     widths = sorted(weight.shape[1] for weight in weights)
-    return 1.5 * (8 * widths[len(widths) // 2] + widths[-1]) * max(weight.itemsize for weight in weights)
+    usual, waste = (4, 1.2) if device.type == "cpu" else (8, 1.5)
+    return waste * (usual * widths[len(widths) // 2] + widths[-1]) * max(weight.itemsize for weight in weights)
 
 
 def solver_bytes(weights: Collection[Tensor]) -> float:
@@ -29,9 +33,12 @@ def batch_tokens(device: torch.device) -> int:
 def tokens_that_fit(model: Any, blocks: list[str], limit: int | None) -> float:
     """The calibration tokens whose activations the device can hold, beside the solver and two blocks."""
     weights = _weights(model, blocks)
-    largest_block = max(sum(one.nbytes for one in model.get_submodule(name).parameters()) for name in blocks)
-    room = free_bytes(model.device, limit) - solver_bytes(weights) - 2 * largest_block
-    return room / stream_bytes(weights)
+    room = free_bytes(model.device, limit) - solver_bytes(weights) - 2 * max(block_bytes(model, blocks))
+    return room / stream_bytes(weights, model.device)
+
+
+def block_bytes(model: Any, blocks: list[str]) -> list[int]:
+    return [sum(one.nbytes for one in model.get_submodule(name).parameters()) for name in blocks]
 
 
 def _weights(model: Any, blocks: list[str]) -> list[Tensor]:
