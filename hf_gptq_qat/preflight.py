@@ -1,5 +1,6 @@
 """What a run will do and cost, from a model with no weights. docs/sizing.md gives the estimates' method."""
 
+import math
 import os
 import time
 from typing import Any
@@ -10,15 +11,15 @@ from hf_gptq_qat.core.hessian import BAND
 from hf_gptq_qat.core.packing import PackedWeight
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.data.rows import STEP_TOKENS, row_length, size
-from hf_gptq_qat.data.splits import EXTRA_SHARE, POOL, read_documents, read_rows, slice_size
+from hf_gptq_qat.data.splits import POOL, extra_rows, read_documents, read_rows, slice_size
 from hf_gptq_qat.kernels.cpu_dense import product_dtype
 from hf_gptq_qat.model.checks import QAT_NEEDS_ROOM
-from hf_gptq_qat.model.footprint import block_bytes, free_bytes, solver_bytes, stream_bytes
+from hf_gptq_qat.model.footprint import block_bytes, free_bytes, solver_bytes, stream_bytes, weight_bytes
 from hf_gptq_qat.model.layers import find_blocks, matrix
 from hf_gptq_qat.model.mixtures import split_experts, split_modules
 from hf_gptq_qat.model.plan import make_plan
 from hf_gptq_qat.model.tables import is_tied
-from hf_gptq_qat.model.task import Task, require_causal, task_of
+from hf_gptq_qat.model.task import Batch, require_causal
 
 HEADER_BYTES = 110  # for each tensor, in a safetensors file
 LIBRARY_BYTES = 0.7e9
@@ -26,13 +27,24 @@ EFFICIENCY = {"forward": 0.65, "sampling": 0.4}  # the share of the device's bes
 SOLVE_SECONDS = 2e-7  # a weight
 
 
-def check_sources(model: Any, tokenizer: Any, dataset: Any, eval_dataset: Any, max_length: int) -> None:
+def check_sources(model: Any, tokenizer: Any, recipe: Recipe, dataset: Any, eval_dataset: Any) -> None:
     """Read a first row from each source that can give it again."""
-    if dataset is None and eval_dataset is None:
+    _require_text(model, recipe, dataset, eval_dataset)
+    for source, name in ((dataset, "dataset"), (eval_dataset, "eval_dataset")):
+        _first_rows(model, tokenizer, recipe, source, name, 1)
+
+
+def _require_text(model: Any, recipe: Recipe, dataset: Any, eval_dataset: Any) -> None:
+    if dataset is None and (eval_dataset is None or recipe.method != "rtn"):
         require_causal(model, "write its own text: pass a dataset")
-    for source, split, name in ((dataset, "train", "dataset"), (eval_dataset, "test", "eval_dataset")):
-        if _can_be_read_twice(source):
-            read_rows(read_documents(source, split, model), model, tokenizer, max_length, 1, name)
+
+
+def _first_rows(model: Any, tokenizer: Any, recipe: Recipe, source: Any, name: str, most: int) -> list[Batch]:
+    """No rows, if reading them would use the source up."""
+    if not _can_be_read_twice(source):
+        return []
+    found = read_documents(source, "train" if name == "dataset" else "test", model)
+    return read_rows(found, model, tokenizer, recipe.max_length, most, name)
 
 
 def _can_be_read_twice(source: Any) -> bool:
@@ -49,7 +61,7 @@ def shares_of_memory(skeleton: Any, recipe: Recipe, max_memory: dict[Any, int]) 
         raise ValueError("max_memory must name a device to work on, such as {'cpu': '8GB'}")
     # With "auto", transformers has spread the weights over the GPUs, and only the last still shows all its memory.
     limit = max(max_memory[one] for one in accelerators or [device])
-    total = sum(parameter.nbytes for parameter in skeleton.parameters())
+    total = weight_bytes(skeleton)
     if not must_stream(total, limit):
         return limit, {device: limit}
     if recipe.method == "qat":
@@ -62,7 +74,7 @@ def shares_of_memory(skeleton: Any, recipe: Recipe, max_memory: dict[Any, int]) 
 def _float_parts(model: Any) -> tuple[int, int]:
     """The bytes outside the blocks, and those of the largest block."""
     blocks = block_bytes(model, find_blocks(model))
-    return sum(one.nbytes for one in model.parameters()) - sum(blocks), max(blocks)
+    return weight_bytes(model) - sum(blocks), max(blocks)
 
 
 def must_stream(float_bytes: int, limit: float) -> bool:
@@ -81,11 +93,9 @@ def preflight(
 ) -> dict[str, Any]:
     """`skeleton` is on the meta device, and is used up."""
     plan = make_plan(skeleton, recipe)
-    if recipe.method != "rtn" and dataset is None:
-        require_causal(skeleton, "write its own text: pass a dataset")
-    check_sources(skeleton, tokenizer, dataset, eval_dataset, recipe.max_length)
+    _require_text(skeleton, recipe, dataset, eval_dataset)
     tokens = _tokens(skeleton, tokenizer, recipe, dataset, eval_dataset)
-    float_bytes = sum(parameter.nbytes for parameter in skeleton.parameters())
+    float_bytes = weight_bytes(skeleton)
     limit = limit or round(free_bytes(device))
     if (streams := must_stream(float_bytes, limit)) and recipe.method == "qat":
         raise ValueError(QAT_NEEDS_ROOM)
@@ -125,22 +135,16 @@ def preflight(
 def _tokens(model: Any, tokenizer: Any, recipe: Recipe, dataset: Any, eval_dataset: Any) -> dict[str, int]:
     length = row_length(model, recipe.max_length)
 
-    def count(source: Any, split: str, rows: int) -> int:
-        if not _can_be_read_twice(source):
-            return rows * length
-        found = read_rows(read_documents(source, split, model), model, tokenizer, length, POOL * rows, "the text")
-        return sum(map(size, found)) * min(rows, len(found)) // len(found)
+    pool = _first_rows(model, tokenizer, recipe, dataset, "dataset", POOL * recipe.num_samples)
+    test_rows = _first_rows(model, tokenizer, recipe, eval_dataset, "eval_dataset", recipe.eval_samples)
 
-    calibration = 0 if recipe.method == "rtn" else count(dataset, "train", recipe.num_samples)
-    slice_rows = slice_size(recipe)
-    test = count(eval_dataset, "test", recipe.eval_samples) if eval_dataset else count(dataset, "train", slice_rows)
-    extra = 0
-    if recipe.method == "qat" and task_of(model) is Task.CAUSAL:
-        extra = (
-            int(calibration * EXTRA_SHARE * bool(dataset))
-            if recipe.extra_samples is None
-            else recipe.extra_samples * length
-        )
+    def count(found: list[Batch], rows: int) -> int:
+        return sum(map(size, found)) * min(rows, len(found)) // len(found) if found else rows * length
+
+    calibration = 0 if recipe.method == "rtn" else count(pool, recipe.num_samples)
+    test = count(test_rows, recipe.eval_samples) if eval_dataset else count(pool, slice_size(recipe))
+    users_rows = math.ceil(calibration / length) if dataset else 0
+    extra = extra_rows(model, recipe, users_rows) * length if recipe.method == "qat" else 0
     sampled = extra + (0 if dataset else calibration + (0 if eval_dataset else test))
     return {"calibration": calibration + extra, "test": test, "sampled": sampled}
 

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from conftest import quantized, tiny_model, token_rows, trainer
 from hf_gptq_qat import GptqQatConfig, convert, prepare_qat
+from hf_gptq_qat.artifacts.export import objection
 from hf_gptq_qat.model.layers import packed_layers
 from hf_gptq_qat.model.torchao import dense_values, torchao_layers
 from hf_gptq_qat.model.trainable import qat_layers
@@ -155,6 +156,14 @@ def test_a_torchao_embedding_keeps_its_rounded_values(tmp_path):
     quantize_(model, QATConfig(config, step="prepare"), lambda _, name: name.endswith(("embed_tokens", "up_proj")))
     logits = model(IDS).logits
     torch.testing.assert_close(reloaded(convert(model), tmp_path)(IDS).logits, logits, atol=1e-5, rtol=0)
+
+
+def test_a_head_that_torchao_packed_is_on_the_card_and_stops_a_gptq_export(tmp_path):
+    model = tiny_model(tie_word_embeddings=False)
+    quantize_(model, IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=PerGroup(32)))
+    convert(model).save_pretrained(tmp_path)
+    assert "| Float, and 4 bits |" in (tmp_path / "README.md").read_text()
+    assert "head" in objection(model, "gptq")
 
 
 def test_torchao_activations_are_refused():

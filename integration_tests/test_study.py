@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoModelForCausalLM
 
-from conftest import text_lines
+from conftest import quantized, text_lines
 from hf_gptq_qat.artifacts.manifest import fingerprint
 from hf_gptq_qat.reports import study_folder
 from hf_gptq_qat.reports.study import recovery
@@ -104,3 +104,19 @@ def test_bad_flags_leave_no_folder(study, llama, flags):
 def test_recovery_is_signed_and_finite():
     before, after = {"nll_gap": -0.2, "kl": 0.0}, {"nll_gap": -0.1, "kl": 1e-6}
     assert recovery(before, after) == pytest.approx({"nll": -0.5, "kl": -1})
+
+
+def test_each_row_starts_from_the_float_weights(study, llama):
+    study(llama, *SMALL, *FILES, "--start", "rtn", "--qat-steps", "0")
+    rounded = quantized(llama, method="rtn", blocks=[1])
+    assert fingerprint(AutoModelForCausalLM.from_pretrained("out/model")) == fingerprint(rounded)
+
+
+@pytest.mark.parametrize("fault", ["model", "text"])
+def test_a_failure_is_recorded_with_no_folder_or_text(study, llama, tmp_path, fault):
+    Path("bad.csv").write_text("secret,words\n1,2\n")
+    model = llama if fault == "text" else tmp_path / "secret folder" / "missing"
+    status, _, error = study(model, *SMALL, *FILES, "--dataset", tmp_path / "bad.csv")
+    record = json.dumps(saved())
+    assert (status, saved()["status"]) == (1, "failed") and "secret" in error
+    assert "secret" not in record and tmp_path.name not in record

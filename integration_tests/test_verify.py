@@ -53,6 +53,7 @@ def change_the_group_size():
         (lambda: edit_weights(lambda tensors: tensors["model.norm.weight"].add_(1)), "other weights"),
         (change_the_group_size, "config_groups"),
         (lambda: edit(MANIFEST, lambda manifest: manifest["evaluation"].update(kl=0)), "not the one"),
+        (lambda: edit(MANIFEST, lambda manifest: manifest["decision"].update(max_nll_ratio=1)), "its verdict"),
         (lambda: edit(MANIFEST, lambda manifest: manifest["files"].update({"../text.txt": ""})), "outside"),
         (lambda: MANIFEST.write_text("{"), "damaged"),
     ],

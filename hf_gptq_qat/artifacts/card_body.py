@@ -42,6 +42,7 @@ def render_body(manifest: Manifest, repo_id: str | None, revision: str | None) -
             recipe["group_size"], f"groups of {recipe['group_size']}"
         ),
         calibration=", and ".join(_text(data[split]) for split in ("calibration", "extra") if _used(data, split)),
+        packed_head="lm_head" in manifest.get("layers", {}),  # by torchao
         loader=_loader(manifest),
         location=repo_id or FOLDER,
         arguments=json.dumps(repo_id or FOLDER) + (f", revision={json.dumps(revision)}" if revision else ""),

@@ -11,7 +11,7 @@ from hf_gptq_qat.core.fake_quant import INPUT_BITS
 from hf_gptq_qat.core.grid import Grid, QuantizedWeight
 from hf_gptq_qat.core.packing import PackedWeight, pack, unpack
 from hf_gptq_qat.core.recipe import Recipe
-from hf_gptq_qat.model.layers import float_layers, packed_layers
+from hf_gptq_qat.model.layers import float_layers, packed_layers, prefixes
 from hf_gptq_qat.model.mixtures import split_modules
 from hf_gptq_qat.model.tables import packed_tables
 from hf_gptq_qat.nn.linear import PackedLayer
@@ -45,7 +45,7 @@ def check_version(version: int) -> None:
 def stock_config(model: nn.Module, recipe: Recipe, expand: bool) -> dict[str, Any]:
     """The `quantization_config` of config.json, with a marker that tells our loader the rest."""
     layers, experts, tables = packed_layers(model), split_modules(model), packed_tables(model)
-    in_experts = tuple(f"{name}." for name in experts)
+    in_experts = prefixes(experts)
     by_size = defaultdict(list)
     for name, layer in layers.items():
         if not name.startswith(in_experts) and name not in tables:

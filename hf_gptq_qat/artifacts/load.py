@@ -15,7 +15,7 @@ from hf_gptq_qat.artifacts.layout import from_stored, stored_as_is, to_stored
 from hf_gptq_qat.core.grid import Scheme
 from hf_gptq_qat.core.packing import PackedWeight
 from hf_gptq_qat.core.recipe import Recipe
-from hf_gptq_qat.model.layers import matrix, pack_layer, packed_layers
+from hf_gptq_qat.model.layers import matrix, pack_layer, packed_layers, prefixes
 from hf_gptq_qat.model.mixtures import split_experts
 from hf_gptq_qat.model.tables import table_scheme, tie_tables
 
@@ -28,7 +28,7 @@ SAFETENSORS_INTEGERS = {torch.int8: "I8", torch.int32: "I32", torch.int64: "I64"
 def place_empty_layers(model: PreTrainedModel, recipe: Recipe, marker: dict[str, Any], files: Sequence[str]) -> None:
     """Swap in packed layers, still on the meta device, whose tensors have the shapes on disk."""
     headers, experts = read_headers(files), marker.get("experts", {})
-    in_experts = tuple(f"{name}." for name in experts)
+    in_experts = prefixes(experts)
     split_experts(model, {_own_name(model, name): projections for name, projections in experts.items()})
     tables, has_head = marker.get("tables", ()), model.get_output_embeddings() is not None
     tied = bool(tables) and has_head and model.config.tie_word_embeddings

@@ -18,6 +18,7 @@ from hf_gptq_qat.artifacts.stock import stock_objection
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.data.origin import Origin
 from hf_gptq_qat.evaluation import decide
+from hf_gptq_qat.model.footprint import weight_bytes
 from hf_gptq_qat.model.layers import packed_layers
 from hf_gptq_qat.model.task import task_of
 from hf_gptq_qat.pipeline import Outcome
@@ -95,10 +96,6 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def weight_bytes(model: nn.Module) -> int:
-    return sum(parameter.nbytes for parameter in model.parameters())
 
 
 def float_bytes(model: nn.Module) -> int:

@@ -75,6 +75,9 @@ def _write(model: Any, folder: Path, options: dict[str, Any]) -> None:
     outdated = check_destination(folder)
     users_own = {file.name for file in folder.glob("*")} - outdated
     tokenizer = model.hf_quantizer.tokenizer
+    in_place = folder.resolve() == model.hf_quantizer.origin.folder.resolve()
+    if tokenizer is None and "tokenizer_config.json" in outdated and in_place:
+        raise FileExistsError(f"the tokenizer in {folder} did not load, and saving there would lose it; choose another")
     if tokenizer is not None and "tokenizer_config.json" in users_own:
         theirs = load_tokenizer(str(folder))
         if theirs is None or not tokenizer.get_vocab().items() <= theirs.get_vocab().items():

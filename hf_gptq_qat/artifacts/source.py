@@ -14,11 +14,16 @@ from hf_gptq_qat.artifacts.load import read_headers
 RECOMPUTED = (".inv_freq", ".position_ids", ".attn.bias", ".attention.bias", ".masked_bias")  # old files saved these
 
 
-def require_float(folder: Path) -> None:
+def require_float(config: dict[str, Any], name: str = "this model") -> None:
     """transformers loads the weights of a method that it does not know as random numbers."""
-    config = folder / CONFIG_NAME
-    if config.is_file() and json.loads(config.read_bytes()).get("quantization_config"):
-        raise ValueError("this model is already quantized; start from its float original")
+    if config.get("quantization_config"):
+        raise ValueError(f"{name} is already quantized; start from its float original")
+
+
+def stored_config(folder: Path) -> dict[str, Any]:
+    """As it was before `from_pretrained` put our own `quantization_config` in."""
+    file = folder / CONFIG_NAME
+    return json.loads(file.read_bytes()) if file.is_file() else {}
 
 
 def unloaded_tensors(model: Any, files: Sequence[str]) -> list[str]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from hf_gptq_qat.core.recipe import Recipe
-from hf_gptq_qat.model.layers import initialization_reads, packed_layers
+from hf_gptq_qat.model.layers import initialization_reads, packed_layers, prefixes
 from hf_gptq_qat.model.mixtures import split_modules, stock_names
 
 
@@ -38,5 +38,5 @@ def stock_objection(model: Any, recipe: Recipe) -> str | None:
 
 
 def _outside_experts(model: Any) -> dict[str, Any]:
-    in_experts = tuple(f"{name}." for name in split_modules(model))
+    in_experts = prefixes(split_modules(model))
     return {name: layer for name, layer in packed_layers(model).items() if not name.startswith(in_experts)}

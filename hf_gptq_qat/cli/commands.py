@@ -9,9 +9,8 @@ import click
 from click.core import ParameterSource
 
 from hf_gptq_qat import evaluation
-from hf_gptq_qat.artifacts.manifest import weight_bytes
 from hf_gptq_qat.cli import output
-from hf_gptq_qat.cli.models import load, load_base_model, require_float
+from hf_gptq_qat.cli.models import load, load_base_model, require_float_model, tokenizer_of
 from hf_gptq_qat.cli.options import (
     SOURCE,
     comma_separated,
@@ -25,8 +24,8 @@ from hf_gptq_qat.cli.publish import export, push, verify
 from hf_gptq_qat.cli.quantize import quantize
 from hf_gptq_qat.cli.study import study
 from hf_gptq_qat.core.recipe import QAT_FIELDS
-from hf_gptq_qat.data.origin import load_tokenizer
 from hf_gptq_qat.hf.config import GptqQatConfig
+from hf_gptq_qat.model.footprint import weight_bytes
 from hf_gptq_qat.reports import compare as comparing
 from hf_gptq_qat.reports.plots import plot_comparison
 from hf_gptq_qat.version import __version__
@@ -103,8 +102,8 @@ def compare(
     """Set MODEL in float beside RTN and GPTQ at several group sizes, in a table and a plot."""
     if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(plot.parent, os.W_OK):
         raise ValueError(f"--plot must be a .png, .svg or .pdf file in a folder that can be written, not {plot}")
-    require_float(model, revision)
-    config = GptqQatConfig(**settings, tokenizer=load_tokenizer(model, revision=revision))
+    require_float_model(model, revision)
+    config = GptqQatConfig(**settings, tokenizer=tokenizer_of(model, revision))
     comparison = comparing.compare(partial(load, model, revision, dtype, device), config, group_sizes)
     (output.print_json if as_json else output.print_comparison)(comparison)
     plot_comparison(comparison, Path(model).name, plot)

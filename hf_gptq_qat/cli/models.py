@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hf_gptq_qat.artifacts.hub import WEIGHT_FILES
 from hf_gptq_qat.artifacts.layout import MARKER
 from hf_gptq_qat.artifacts.manifest import MANIFEST_FILE, read_manifest
+from hf_gptq_qat.artifacts.source import require_float
 from hf_gptq_qat.cli.options import TRUST
 from hf_gptq_qat.data.origin import load_tokenizer
 from hf_gptq_qat.hf.config import GptqQatConfig
@@ -36,8 +37,8 @@ def load(
     )
 
 
-def load_skeleton(name: str, revision: str, dtype: str) -> tuple[Any, Any]:
-    """The model with no weights, and its tokenizer."""
+def load_skeleton(name: str, revision: str, dtype: str) -> Any:
+    """The model with no weights."""
     settings = _config_of(name, revision)
     kind = class_for(settings)
     options = {"dtype": (settings.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)}
@@ -46,7 +47,7 @@ def load_skeleton(name: str, revision: str, dtype: str) -> tuple[Any, Any]:
             model = kind.from_config(settings, trust_remote_code=_trusts(), **options)
         else:
             model = kind._from_config(settings, **options)
-    return model, load_tokenizer(name, _trusts(), revision=revision)
+    return model
 
 
 def _trusts() -> bool:
@@ -78,9 +79,12 @@ def load_base_model(model: Any, device: str | None) -> Any:
     return load(base["id"], base["commit"], model.dtype, device) if base and base["commit"] else None
 
 
-def require_float(name: str, revision: str) -> None:
-    if hasattr(_config_of(name, revision), "quantization_config"):
-        raise ValueError(f"{name} is already quantized; start from its float original")
+def require_float_model(name: str, revision: str) -> None:
+    require_float(_config_of(name, revision).to_dict(), name)
+
+
+def tokenizer_of(name: str, revision: str) -> Any:
+    return load_tokenizer(name, _trusts(), revision=revision)
 
 
 def _config_of(name: str, revision: str) -> Any:

@@ -77,6 +77,13 @@ data_options = together(
 revision_option = click.option("--revision", default="main", help="Branch, tag or commit of a Hub model.")
 device_option = click.option("--device", help="Such as cpu or cuda:1. By default CUDA if there is one.")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+trust_option = click.option(
+    "--trust-remote-code",
+    is_flag=True,
+    expose_value=False,
+    callback=lambda context, _, value: context.meta.update({TRUST: value}),
+    help="Run code that comes with the model.",
+)
 
 model_options = together(
     revision_option,
@@ -84,13 +91,7 @@ model_options = together(
         "--dtype", type=click.Choice(["auto", "bfloat16", "float16", "float32"]), default="auto", show_default=True
     ),
     device_option,
-    click.option(
-        "--trust-remote-code",
-        is_flag=True,
-        expose_value=False,
-        callback=lambda context, _, value: context.meta.update({TRUST: value}),
-        help="Run code that comes with the model.",
-    ),
+    trust_option,
     json_option,
 )
 

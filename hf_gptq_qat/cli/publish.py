@@ -11,7 +11,7 @@ from hf_gptq_qat.artifacts.hub import Upload, push_folder
 from hf_gptq_qat.artifacts.summary import megabytes
 from hf_gptq_qat.cli import output
 from hf_gptq_qat.cli.models import checkpoint_folder, choose_device, load
-from hf_gptq_qat.cli.options import SOURCE, device_option, json_option, revision_option, upload_options
+from hf_gptq_qat.cli.options import SOURCE, device_option, json_option, revision_option, trust_option, upload_options
 from hf_gptq_qat.reports import verify as verifying
 
 
@@ -55,6 +55,7 @@ def verify(
 @click.argument("out", type=click.Path(path_type=Path))
 @click.option("--format", "name", type=click.Choice(list(exporting.FORMATS), case_sensitive=False), required=True)
 @revision_option
+@trust_option
 @json_option
 def export(checkpoint: str, out: Path, name: str, revision: str, as_json: bool) -> None:
     """Write a checkpoint in another format, with the same codes. OUT is a new folder, or a .gguf file."""

@@ -19,7 +19,7 @@ from hf_gptq_qat.artifacts.folder import check_destination, check_space
 from hf_gptq_qat.artifacts.hub import Upload, UploadError, check_access, push_folder
 from hf_gptq_qat.artifacts.manifest import read_manifest
 from hf_gptq_qat.cli import output
-from hf_gptq_qat.cli.models import choose_device, load, load_skeleton, require_float
+from hf_gptq_qat.cli.models import choose_device, load, load_skeleton, require_float_model, tokenizer_of
 from hf_gptq_qat.cli.options import (
     data_options,
     exit_status,
@@ -78,11 +78,12 @@ def quantize(
     read_card(out)
     if upload:
         check_access(upload)
-    require_float(model, revision)
-    skeleton, tokenizer = load_skeleton(model, revision, dtype)
+    require_float_model(model, revision)
+    skeleton, config.tokenizer = load_skeleton(model, revision, dtype), tokenizer_of(model, revision)
     where = torch.device(choose_device(device))
-    forecast = preflight(skeleton, tokenizer, config, config.dataset, config.eval_dataset, where, max_memory)
-    check_space(out, forecast["disk_bytes"])
+    forecast = preflight(skeleton, config.tokenizer, config, config.dataset, config.eval_dataset, where, max_memory)
+    written = sum(file.stat().st_size for file in config.work_dir.glob("*/*.pt"))  # by a run that this one resumes
+    check_space(out, forecast["disk_bytes"] - written)
     if dry_run:
         (output.print_json if as_json else output.print_preflight)(forecast)
         return 0

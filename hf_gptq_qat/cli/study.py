@@ -10,7 +10,7 @@ import click
 from transformers.utils import CONFIG_NAME, cached_file
 
 from hf_gptq_qat.cli import output
-from hf_gptq_qat.cli.models import choose_device, load, require_float
+from hf_gptq_qat.cli.models import choose_device, load, require_float_model
 from hf_gptq_qat.cli.options import GATE_FAILED, comma_separated, model_options, recipe_options
 from hf_gptq_qat.data.origin import Origin
 from hf_gptq_qat.data.sources import hub_dataset
@@ -86,7 +86,10 @@ def study(
         "blocks": blocks,
         "start": start,
         "loss": loss,
-        "text": {split: _short(source) if source else "self-sampled" for split, source in sources.items()},
+        "text": {
+            split: (source if hub_dataset(source) else _short(source)) if source else "self-sampled"
+            for split, source in sources.items()
+        },
         "rows": {"train": config.num_samples, "validation": validation_samples, "test": config.eval_samples},
         "recipe": config.settings(),
     }
@@ -108,7 +111,7 @@ def study(
 
 def _open(name: str, revision: str, dtype: str, device: str | None) -> tuple[Any, Origin]:
     """The model, at the one commit that `revision` stands for now."""
-    require_float(name, revision)
+    require_float_model(name, revision)
     origin = Origin(Path(str(cached_file(name, CONFIG_NAME, revision=revision))).absolute().parent)
     return load(name, origin.identity()["commit"] or revision, dtype, device), origin
 
@@ -130,4 +133,8 @@ def _sources(train: str | None, validation: str | None, test: str | None) -> dic
 
 def _short(name: str) -> str:
     """Results get shared, so they keep no more of a path than its last part."""
-    return Path(name).absolute().name if os.path.exists(name) else name
+    return (
+        Path(name).absolute().name
+        if os.path.exists(name) or name.startswith((".", "/", "~")) or name.count("/") > 1
+        else name
+    )

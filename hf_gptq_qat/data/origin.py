@@ -32,7 +32,8 @@ class Origin:
         """The Hub id and commit; for a local model, the folder's name and no more of its path."""
         if snapshot := SNAPSHOT.fullmatch(self.folder.as_posix()):
             return {"id": snapshot["id"].replace("--", "/"), "commit": snapshot["commit"]}
-        name = self.folder.name if self.folder.is_absolute() or not self.folder.name else self.folder.as_posix()
+        on_hub = not self.folder.is_absolute() and len(self.folder.parts) == 2 and self.folder.parts[0] != ".."
+        name = self.folder.as_posix() if on_hub else self.folder.name
         return {"id": name or None, "commit": None}
 
     def tokenizer(self, trust_remote_code: bool = False) -> Any:

@@ -112,8 +112,7 @@ def _choose(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, dataset: Any
     calibration = _some(_apart_from(validation, pool), recipe.num_samples, chance)
     if not (calibration and validation):
         raise ValueError("there is too little distinct text to set validation rows aside; pass a larger dataset")
-    usual = 0 if dataset is None or task_of(model) is not Task.CAUSAL else math.ceil(len(calibration) * EXTRA_SHARE)
-    count = usual if recipe.extra_samples is None else recipe.extra_samples
+    count = extra_rows(model, recipe, 0 if dataset is None else len(calibration))
     extra = _apart_from(validation, sample(count, max(map(size, calibration)), "extra"))
     return Splits(calibration, test, source, test_source, validation, validation_source, extra)
 
@@ -155,6 +154,11 @@ def read_rows(
 
 def sample_test_rows(model: PreTrainedModel, tokenizer: Any, recipe: Recipe) -> list[Batch]:
     return sample_rows(model, tokenizer, slice_size(recipe), recipe.max_length, recipe.seed, "test")
+
+
+def extra_rows(model: PreTrainedModel, recipe: Recipe, users_rows: int) -> int:
+    usual = math.ceil(users_rows * EXTRA_SHARE) if task_of(model) is Task.CAUSAL else 0
+    return usual if recipe.extra_samples is None else recipe.extra_samples
 
 
 def slice_size(recipe: Recipe) -> int:

@@ -10,7 +10,7 @@ from hf_gptq_qat.evaluation import inference
 from hf_gptq_qat.hf.config import GptqQatConfig
 from hf_gptq_qat.hf.quantizer import warn_if_failed
 from hf_gptq_qat.model.checks import check_model
-from hf_gptq_qat.model.layers import edited_layers, find_blocks, has_adapters, packed_layers, unpack_layers
+from hf_gptq_qat.model.layers import edited_layers, find_blocks, has_adapters, packed_layers, prefixes, unpack_layers
 from hf_gptq_qat.model.mixtures import split_modules
 from hf_gptq_qat.model.plan import Plan
 from hf_gptq_qat.model.tables import packed_tables
@@ -49,7 +49,7 @@ def merge(wrapped: Any, settings: dict[str, Any]) -> Any:
 def _to_solve(model: Any) -> dict[str, Any]:
     """The experts of a block are solved together, even those that training never reached."""
     edited = edited_layers(model)
-    mixtures = tuple(f"{name}." for name in split_modules(model) if any(one.startswith(f"{name}.") for one in edited))
+    mixtures = prefixes(name for name in split_modules(model) if any(one.startswith(f"{name}.") for one in edited))
     return {name: layer for name, layer in packed_layers(model).items() if name in edited or name.startswith(mixtures)}
 
 

@@ -19,7 +19,7 @@ from hf_gptq_qat.artifacts.load import place_empty_layers, settle_layers
 from hf_gptq_qat.artifacts.manifest import METADATA_KEY, Manifest, build_manifest, read_embedded
 from hf_gptq_qat.artifacts.runtimes import fusion_objection
 from hf_gptq_qat.artifacts.save import push_checkpoint, save_checkpoint
-from hf_gptq_qat.artifacts.source import require_float, unloaded_tensors
+from hf_gptq_qat.artifacts.source import require_float, stored_config, unloaded_tensors
 from hf_gptq_qat.artifacts.stock import must_expand
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.data.origin import Origin, load_tokenizer
@@ -46,10 +46,6 @@ def warn_if_failed(manifest: Manifest) -> None:
         warnings.warn(f"the quantized model failed its quality gate: {decision['reason']}", QualityGateWarning, 3)
 
 
-def _reads_media(model: Any) -> bool:
-    return not MEDIA.keys().isdisjoint(inspect.signature(model.forward).parameters)
-
-
 @register_quantizer(QUANT_METHOD)
 class GptqQatQuantizer(HfQuantizer):
     quantization_config: Any
@@ -63,19 +59,17 @@ class GptqQatQuantizer(HfQuantizer):
             raise ValueError("hf_gptq_qat needs a model folder or a Hub id, not a state_dict")
         self.files, self.first_file = files, Path(files[0])
         self.origin = Origin(self.first_file.absolute().parent)
-        # The user has allowed remote code if, and only if, it is running.
-        self.trusts_remote_code = type(model).__module__.startswith("transformers_modules.")
-        self.reads_media = _reads_media(model)
+        self._look_at(model)
         if self.pre_quantized:
             place_empty_layers(model, config, config.stored[MARKER], files)
             return
         # All that can fail before any weight is read.
-        require_float(self.origin.folder)
+        require_float(stored_config(self.origin.folder))
         make_plan(model, replace(config))  # `replace` checks the fields again
         self.placement = partial(shares_of_memory, model, config)
         self.use_tokenizer(config.tokenizer)
         with torch.device("cpu"):  # transformers has made meta the default
-            check_sources(model, self.tokenizer, config.dataset, config.eval_dataset, config.max_length)
+            check_sources(model, self.tokenizer, config, config.dataset, config.eval_dataset)
         self.unloaded = unloaded_tensors(model, files)
 
     def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
@@ -109,8 +103,13 @@ class GptqQatQuantizer(HfQuantizer):
         """For a model that was loaded without us."""
         quantizer = cls(config, pre_quantized=False)
         quantizer.origin = origin or Origin.of(model.name_or_path)
-        quantizer.reads_media = _reads_media(model)
+        quantizer._look_at(model)
         return quantizer
+
+    def _look_at(self, model: Any) -> None:
+        # The user has allowed remote code if, and only if, it is running.
+        self.trusts_remote_code = type(model).__module__.startswith("transformers_modules.")
+        self.reads_media = not MEDIA.keys().isdisjoint(inspect.signature(model.forward).parameters)
 
     def adopt(self, model: Any, recipe: Recipe, manifest: Manifest) -> None:
         """Make `model`, whose layers are packed, one of ours."""

@@ -19,6 +19,8 @@ from hf_gptq_qat.model.task import Task, as_batch, task_of
 from hf_gptq_qat.pipeline import Outcome, quantize
 from hf_gptq_qat.workspace import Workspace
 
+UNKEYED = ("_name_or_path", "quantization_config")  # the second holds the gate, which decides no code
+
 
 def run(
     model: Any, tokenizer: Any, config: GptqQatConfig, files: Sequence[str], limit: int | None
@@ -50,8 +52,8 @@ def run(
 def _key(model: Any, config: GptqQatConfig, splits: Splits, files: Sequence[str]) -> str:
     """All that decides the codes."""
     inputs = {
-        "weights": [sha256(Path(file)) for file in files],
-        "model": [type(model).__name__, str(model.dtype), model.config.to_dict() | {"_name_or_path": None}],
+        "weights": [sha256(Path(file)) for file in files if config.method != "rtn"],  # which keeps no work
+        "model": [type(model).__name__, str(model.dtype), model.config.to_dict() | dict.fromkeys(UNKEYED)],
         "recipe": config.settings() | {"max_nll_ratio": None},
         "tokens": splits.describe(),
         "software": environment(model.device) | {"threads": None},

@@ -37,8 +37,12 @@ def tokens_that_fit(model: Any, blocks: list[str], limit: int | None) -> float:
     return room / stream_bytes(weights, model.device)
 
 
+def weight_bytes(module: Any) -> int:
+    return sum(parameter.nbytes for parameter in module.parameters())
+
+
 def block_bytes(model: Any, blocks: list[str]) -> list[int]:
-    return [sum(one.nbytes for one in model.get_submodule(name).parameters()) for name in blocks]
+    return [weight_bytes(model.get_submodule(name)) for name in blocks]
 
 
 def _weights(model: Any, blocks: list[str]) -> list[Tensor]:

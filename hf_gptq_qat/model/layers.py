@@ -20,6 +20,11 @@ def linear_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn
     )
 
 
+def prefixes(modules: Iterable[str]) -> tuple[str, ...]:
+    """What the names inside these modules start with."""
+    return tuple(f"{name}." for name in modules)
+
+
 def float_layers(model: nn.Module) -> dict[str, nn.Module]:
     return {name: layer for name, layer in linear_layers(model) if not isinstance(layer, PackedLayer)}
 

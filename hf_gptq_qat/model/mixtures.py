@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from hf_gptq_qat.model.layers import prefixes
 from hf_gptq_qat.nn.experts import is_experts, is_split, separate, split
 
 USUAL_NAMES = ["gate_proj", "up_proj", "down_proj"]
@@ -24,7 +25,7 @@ def check_experts(model: nn.Module, blocks: list[str]) -> None:
     """Experts of any other make would stay in float, or get other tokens in the two streams."""
     for name, module in model.named_modules():
         own_make = re.search(r"(?<!Shared)(Experts|ExpertGLU)$", type(module).__name__) and not is_experts(module)
-        if own_make and name.startswith(tuple(f"{block}." for block in blocks)):
+        if own_make and name.startswith(prefixes(blocks)):
             raise ValueError(f"{type(module).__name__} does not follow transformers' interface for experts")
 
 

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_gptq_qat.core.grid import Scheme
 from hf_gptq_qat.core.recipe import Recipe
-from hf_gptq_qat.model.layers import find_blocks, float_layers, initialization_reads, matrix
+from hf_gptq_qat.model.layers import find_blocks, float_layers, initialization_reads, matrix, prefixes
 from hf_gptq_qat.model.mixtures import check_experts, expert_layers, find_routers, projection_names
 from hf_gptq_qat.model.tables import check_tables, table_names, table_scheme
 
@@ -49,7 +49,7 @@ def make_plan(model: PreTrainedModel, recipe: Recipe) -> Plan:
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     # Stock transformers reads Conv1D layers only when every quantized layer is one, with the same group size.
     kind = Conv1D if any(isinstance(layer, Conv1D) for layer in layers.values()) else nn.Linear
-    inside, chosen = (tuple(f"{block}." for block in names) for names in (every_block, blocks))
+    inside, chosen = prefixes(every_block), prefixes(blocks)
 
     def objection(name: str, layer: nn.Module) -> str | None:
         if not name.startswith(inside):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_gptq_qat.model.layers import linear_layers
+from hf_gptq_qat.model.layers import linear_layers, prefixes
 from hf_gptq_qat.model.mixtures import find_experts
 from hf_gptq_qat.model.plan import Plan
 from hf_gptq_qat.model.task import Batch, run
@@ -38,7 +38,7 @@ def trace(model: nn.Module, plan: Plan, batch: Batch) -> Wiring:
     entering: list[Tensor] = []
 
     mixtures = find_experts(model)
-    in_experts = tuple(f"{name}." for name in mixtures)
+    in_experts = prefixes(mixtures)
     planned = plan.schemes.keys() | (mixtures.keys() & {name.rsplit(".", 2)[0] for name in plan.schemes})
 
     def after_layer(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:

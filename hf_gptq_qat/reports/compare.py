@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hf_gptq_qat.artifacts.manifest import weight_bytes
 from hf_gptq_qat.data.splits import Splits, make_splits
 from hf_gptq_qat.evaluation import inference
 from hf_gptq_qat.hf.config import GptqQatConfig
+from hf_gptq_qat.model.footprint import weight_bytes
 from hf_gptq_qat.model.plan import make_plan
 from hf_gptq_qat.model.task import require_causal
 from hf_gptq_qat.progress import progress

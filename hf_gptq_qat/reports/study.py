@@ -39,6 +39,12 @@ def run_study(study: Study, enter: Callable[[str], None]) -> dict[str, Any]:
     model, plan, config, splits = study.model, study.plan, study.config, study.splits
     started, rows, measure = time.perf_counter(), splits.calibration, MEASURES[study.loss]
     floats = {name: model.get_submodule(name) for name in plan.schemes}
+    float_weights = {layer: layer.get_parameter("weight") for layer in floats.values()}
+
+    def use_floats() -> None:
+        put_layers(model, floats)
+        for layer, weight in float_weights.items():  # calibration leaves some of them with rounded ones
+            layer.weight = weight
 
     def scorers() -> dict[str, Scorer]:
         return {"validation": scorer(model, splits.validation), "test": scorer(model, splits.test)}
@@ -52,7 +58,7 @@ def run_study(study: Study, enter: Callable[[str], None]) -> dict[str, Any]:
         if not steps or study.loss == "distill":
             return from_float
         candidate = {name: model.get_submodule(name) for name in floats}
-        put_layers(model, floats)
+        use_floats()
         try:
             train_control(model, plan, config, lessons, steps)
             return scorers()
@@ -64,7 +70,7 @@ def run_study(study: Study, enter: Callable[[str], None]) -> dict[str, Any]:
     @contextmanager
     def baseline(name: str) -> Iterator[None]:
         enter(name)
-        put_layers(model, floats)
+        use_floats()
         began = time.perf_counter()
         yield
         baselines[name] = {"seconds": time.perf_counter() - began}

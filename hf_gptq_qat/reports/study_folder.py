@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import version
@@ -58,11 +59,17 @@ def run_plan(plan: dict[str, Any], sources: dict[str, str | None], load: Loader,
         _run_stages(result, enter, sources, load, folder)
         result["status"] = "finished"
     except BaseException as error:
-        result |= {"status": "failed", "error": f"{type(error).__name__}: {error}"}
+        result |= {"status": "failed", "error": _shareable(error, result.get("stage"))}
         raise
     finally:
         _write(result, folder / RESULT_FILE)
     return result
+
+
+def _shareable(error: BaseException, stage: str | None) -> str:
+    """With no folder's name. An error in the text may go on to quote it, so only its first clause is kept."""
+    message = re.sub(r"\S*/(?:[^:;,]*/)?", "", str(error))
+    return f"{type(error).__name__}: {re.split('[:;,]', message)[0] if stage == 'data' else message}"
 
 
 def read_result(path: Path) -> Result:

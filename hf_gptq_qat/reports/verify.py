@@ -84,6 +84,8 @@ def _manifest_problems(model: Any, manifest: Manifest) -> list[str]:
         return ["its evaluation measured other weights than these"]
     if claimed and embedded and claimed != embedded:
         return ["its evaluation is not the one that was saved inside the weights"]
+    if claimed and embedded and manifest["decision"] != model.quantization_manifest["decision"]:
+        return ["its verdict is not the one that was saved inside the weights"]
     return []
 
 

@@ -127,3 +127,12 @@ def test_an_evaluation_stays_with_its_weights(model, tmp_path):
     assert "Perplexity" not in (tmp_path / "changed" / "README.md").read_text()
     reloaded.save_pretrained(tmp_path)
     assert manifest_of(tmp_path)["evaluation"] == first["evaluation"]
+
+
+def test_saving_in_place_keeps_a_tokenizer_that_did_not_load(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    again = AutoModelForCausalLM.from_pretrained(tmp_path)
+    again.hf_quantizer.tokenizer = None
+    with pytest.raises(FileExistsError, match="did not load"):
+        again.save_pretrained(tmp_path)
+    assert (tmp_path / "tokenizer.json").exists()

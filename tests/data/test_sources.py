@@ -185,3 +185,13 @@ def test_an_unreachable_hub_dataset_is_named(read):
 def test_a_space_after_each_separator_is_not_text(read, tmp_path):
     (tmp_path / "a.csv").write_text('id, text\n1, one\n2, "two, three"\n')
     assert read(tmp_path / "a.csv") == read(["one", "two, three"])
+
+
+@pytest.mark.parametrize("printed", ['input_ids\n"[5, 6]"', "input_ids\n[ 5 6]", "messages\n[{'role': 'user'}]"])
+def test_lists_that_a_table_holds_as_text_are_not_read_as_prose(tmp_path, printed):
+    file, (name, cell) = tmp_path / "rows.csv", printed.split("\n")
+    file.write_text(f"{name},text\n{cell},hello\n")
+    assert list(documents(file, "train")) == ["hello"]
+    file.write_text(f"{name},id\n{cell},1\n")
+    with pytest.raises(ValueError, match="written out as text"):
+        list(documents(file, "train"))

@@ -34,6 +34,8 @@ def export(model: Any, out: Path, name: str) -> Path:
     if name != "gguf":
         with staged(out, set()) as new:
             write_processor(model, new)
+            if (tokenizer := model.hf_quantizer.tokenizer) is not None:
+                tokenizer.save_pretrained(new)
             FORMATS[name].write(model, new)
         return out
     file = out if _is_file(out, name) else out / "model.gguf"

@@ -9,7 +9,4 @@ def objection(model: Any) -> None:
 
 
 def write(model: Any, folder: Path) -> None:
-    tokenizer = model.hf_quantizer.tokenizer
     model.dequantize().save_pretrained(folder)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hf_gptq_qat.artifacts.export.half import half_objection
 from hf_gptq_qat.core.packing import pack
-from hf_gptq_qat.model.layers import find_blocks, float_layers, packed_layers
+from hf_gptq_qat.model.layers import find_blocks, float_layers, packed_layers, prefixes
 from hf_gptq_qat.model.mixtures import split_modules
 from hf_gptq_qat.nn.linear import PackedLayer
 from hf_gptq_qat.version import __version__
@@ -24,8 +24,8 @@ ZERO_POINTS_AS_IN = "gptqmodel:0.9.0"
 def objection(model: Any) -> str | None:
     if split_modules(model):
         return "mixtures of experts are not written"
-    if model.hf_quantizer.quantization_config.head_bits:
-        return "it has no packed embeddings"
+    if isinstance(model.get_output_embeddings(), PackedLayer):
+        return "it has no packed embeddings or head"
     for name, layer in packed_layers(model).items():
         if layer.in_features % 32 or layer.out_features % 32:
             return f"its readers need multiples of 32, and {name} is {layer.out_features} by {layer.in_features}"
@@ -36,7 +36,7 @@ def objection(model: Any) -> str | None:
 
 def write(model: Any, folder: Path) -> None:
     quantizer, size = model.hf_quantizer, _group_size(model)
-    recipe, blocks = quantizer.quantization_config, tuple(f"{block}." for block in find_blocks(model))
+    recipe, blocks = quantizer.quantization_config, prefixes(find_blocks(model))
     config = {
         "quant_method": "gptq",
         "checkpoint_format": "gptq",
@@ -58,8 +58,6 @@ def write(model: Any, folder: Path) -> None:
     model.config.quantization_config = config
     model.save_pretrained(folder)
     (folder / "quantize_config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
-    if quantizer.tokenizer is not None:
-        quantizer.tokenizer.save_pretrained(folder)
 
 
 def _group_size(model: Any) -> int:
