@@ -1,6 +1,8 @@
 """Quantize, save and load again, with the plugin and without."""
 
 import json
+import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -149,3 +151,15 @@ def test_only_our_own_models_get_the_fused_attention(saved_model, monkeypatch):
     model.set_attn_implementation("sdpa")
     model.forward = torch.compile(model.forward, fullgraph=True, backend="eager")
     assert evaluate(model, ids, original)["kl"] < 0.05
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it stands in for an older x86 CPU")
+def test_a_cpu_with_no_bfloat16_instructions_quantizes(saved_model, tmp_path):
+    older = {"NUMBA_CPU_NAME": "x86-64-v3", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
+    folder = saved_model(dtype=torch.bfloat16)
+    code = f"from conftest import *; print(quantized({str(folder)!r}).quantization_manifest['evaluation']['kl'])"
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | older, cwd=Path(__file__).parents[1], capture_output=True
+    )
+    assert done.returncode == 0 and b"is not used" not in done.stderr, done.stderr
+    assert float(done.stdout) == pytest.approx(quantized(folder).quantization_manifest["evaluation"]["kl"], rel=0.2)

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from numba import carray
 from torch import Tensor
 
-from hf_gptq_qat.kernels.jit import kernel, launch, pointer
+from hf_gptq_qat.kernels.jit import kernel, launch
 from hf_gptq_qat.kernels.lanes import BAND, PANEL, add_band, multiplies_pairs
+from hf_gptq_qat.kernels.panels import token_panels
 
 TOKENS = 2048  # at a time: a few panels of them stay in the second-level cache
 SHARED = 4  # panels of the right operand that meet each panel of the left while it is in that cache
@@ -26,34 +25,12 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     whole = total.is_contiguous() and rows % BAND == columns % PANEL == 0
     out = total if whole else total.new_zeros((rows + -rows % BAND, columns + -columns % PANEL))
     for start in range(0, len(right), TOKENS):
-        rights = _panels(right[start : start + TOKENS])
-        lefts = rights if left is right else _panels(left[start : start + TOKENS])
+        rights = token_panels(right[start : start + TOKENS])
+        lefts = rights if left is right else token_panels(left[start : start + TOKENS])
         addresses = out.data_ptr(), lefts.data_ptr(), rights.data_ptr()
         launch(_add, len(rights), *addresses, *out.shape, rights.shape[1])
     if not whole:
         total += out[:rows, :columns]
-
-
-def _panels(x: Tensor) -> Tensor:
-    """`[panels, steps, PANEL]` words, each of which holds a column's values for two tokens."""
-    padding = (0, -x.shape[1] % PANEL, 0, len(x) % 2)
-    x = (F.pad(x, padding) if any(padding) else x).bfloat16().contiguous()
-    out = x.new_empty((x.shape[1] // PANEL, len(x) // 2, PANEL), dtype=torch.int32)
-    launch(_pair, out.shape[1], x.data_ptr(), out.data_ptr(), *out.shape[:2])
-    return out
-
-
-@kernel(fastmath=False)
-def _pair(begin: int, end: int, arguments: Any) -> None:
-    x_at, out_at, panels, steps = carray(arguments, 4)
-    x = carray(pointer(x_at), (steps, 2, panels, PANEL), np.uint16)
-    out = carray(pointer(out_at), (panels, steps, PANEL), np.uint32)
-    for first in range(begin, end, 8):
-        for panel in range(panels):
-            for step in range(first, min(first + 8, end)):
-                even, odd, words = x[step, 0, panel], x[step, 1, panel], out[panel, step]
-                for lane in range(len(words)):
-                    words[lane] = np.uint32(even[lane]) | np.uint32(odd[lane]) << np.uint32(16)
 
 
 @kernel(fastmath=False)

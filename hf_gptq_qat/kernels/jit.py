@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +27,19 @@ _PACK = [struct.Struct(f"{count}q").pack for count in range(16)]
 
 
 def kernel(*, fastmath: bool) -> Callable[[Callable[..., None]], Any]:
-    """Compile `function(begin, end, arguments)` for `launch`, and cache it on disk."""
+    """Compile `function(begin, end, arguments)` at its first `launch`, and cache it on disk.
+
+    No sooner, since LLVM ends the process at an instruction that this CPU lacks.
+    """
     signature = types.void(types.int64, types.int64, types.CPointer(types.int64))
     flags = {"reassoc", "contract", "nsz"} if fastmath else False  # NaN and infinity must still propagate
-    return numba.cfunc(signature, fastmath=flags, error_model="numpy", cache=True)
+    compiler = numba.cfunc(signature, fastmath=flags, error_model="numpy", cache=True)
+    return lambda function: cache(lambda: compiler(function))
 
 
 def launch(compiled: Any, count: int, *arguments: int) -> None:
     """Share `range(count)` between torch's threads. The arguments are sizes and addresses."""
-    if _parallel_for(0, count, 1, compiled.address, _PACK[len(arguments)](*arguments)):
+    if _parallel_for(0, count, 1, compiled().address, _PACK[len(arguments)](*arguments)):
         raise RuntimeError("torch could not run a kernel on its threads")
 
 
