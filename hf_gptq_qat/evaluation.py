@@ -22,7 +22,7 @@ from hf_gptq_qat.data.rows import size, vocabulary_size
 from hf_gptq_qat.data.splits import SELF_SAMPLED, read_documents, read_rows, sample_test_rows
 from hf_gptq_qat.kernels.cpu_attention import FastAttention
 from hf_gptq_qat.kernels.cpu_dense import fast_products
-from hf_gptq_qat.model.checks import blame_overflow
+from hf_gptq_qat.model.checks import blame_overflow, require_loaded
 from hf_gptq_qat.model.head import Head, head_inputs
 from hf_gptq_qat.model.layers import packed_layers
 from hf_gptq_qat.model.task import UNLABELLED, Batch, Task, as_batch, targets_of, task_of
@@ -55,6 +55,7 @@ def evaluate(
     `reference` may also be a folder or a Hub id.
     `dataset` takes the same forms as in `GptqQatConfig`. Without one, the reference (or the model) samples the text.
     """
+    require_loaded(model)
     recipe = Recipe(max_length=max_length, eval_samples=eval_samples, seed=seed)
     reference = None if reference is None else load_reference(reference, model)
     if tokenizer is None and not isinstance(dataset, Tensor):

@@ -74,3 +74,29 @@ def test_errors_are_one_line_and_leave_nothing(run, llama, arguments, message):
     last = err.splitlines()[-1]
     assert status in (1, 2) and not out and not Path("out").exists()
     assert last.startswith("error: ") and message in last and "Sampling" not in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--max-memory", "8"], "with a unit"),
+        (["--blocks", "0-1"], "separate several by commas"),
+        (["--device", "gpu"], "such as cpu"),
+        (["--qat-steps", "5", "--dry-run"], "does nothing without --method qat"),
+    ],
+)
+def test_a_mistaken_flag_is_explained(run, llama, flags, message):
+    assert message in run("quantize", llama, "out", *flags)[2]
+
+
+def test_a_wrong_reference_and_damaged_weights_are_named(run, llama, saved_model):
+    run("quantize", llama, "out", "--method", "rtn", "--dataset", "text.txt")
+    assert "goes after --reference" in run("evaluate", llama, "--reference", "out")[2]
+    assert "Quantized" not in run("evaluate", llama, "--dataset", "text.txt")[1]
+    assert "already quantized" in run("verify", "out", "--dataset", "text.txt", "--reference", "out")[2]
+    other = saved_model(vocab_size=300)
+    assert "different vocabularies" in run("verify", "out", "--dataset", "text.txt", "--reference", other)[2]
+    weights = Path("out/model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-9])
+    assert "damaged" in run("evaluate", "out")[2]
+    assert "damaged" in run("push", "out", "me/model", "--force")[2]

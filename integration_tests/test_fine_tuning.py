@@ -118,7 +118,15 @@ def test_a_resumed_trainer_ends_where_an_unbroken_one_does(llama, tmp_path, star
     assert resumed(rows, labels=rows).loss < 0.9 * tiny_model()(rows, labels=rows).loss
 
 
+def test_saving_before_convert_warns(tmp_path):
+    with pytest.warns(UserWarning, match="call convert first"):
+        prepare_qat(tiny_model()).save_pretrained(tmp_path)
+
+
 def test_misuse_is_refused(llama, tmp_path):
+    for function in (prepare_qat, convert):
+        with pytest.raises(TypeError, match="has loaded"):
+            function(llama)
     with pytest.raises(ValueError, match="nothing to convert"):
         convert(tiny_model())
     with pytest.raises(ValueError, match="already been prepared"):

@@ -11,9 +11,11 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError, LocalTokenNotFoundError, RepositoryNotFoundError
 from huggingface_hub.utils import validate_repo_id
+from safetensors import SafetensorError
 from transformers.utils import CONFIG_NAME
 
 from hf_gptq_qat.artifacts.card import CARD_FILE, read_card, render_card
+from hf_gptq_qat.artifacts.load import read_headers
 from hf_gptq_qat.artifacts.manifest import MANIFEST_FILE, UNEVALUATED, Manifest, manifest_text, read_manifest, sha256
 from hf_gptq_qat.data.origin import PROCESSOR_FILES
 
@@ -132,9 +134,17 @@ def _as_it_is(folder: Path) -> Manifest:
     hashes = {name: sha256(folder / name) for name in sorted({*saved, *tokenizer}) if (folder / name).is_file()}
     for name in saved:
         if _matches(name, (CONFIG_NAME, *WEIGHT_FILES)) and hashes[name] != saved[name]:
+            _require_whole(folder / name)
             reason = f"{name} has changed since the model was evaluated"
             manifest |= {"evaluation": None, "decision": UNEVALUATED | {"reason": reason}}
     return manifest | {"files": hashes}
+
+
+def _require_whole(file: Path) -> None:
+    try:
+        read_headers([str(file)])
+    except SafetensorError as error:
+        raise ValueError(f"{file} is damaged, so it cannot be pushed: {error}") from error
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

@@ -123,5 +123,7 @@ def save_in_training(model: Any, save_directory: str | os.PathLike[str], *args: 
     """The stock `save_pretrained`, for a model between `prepare_qat` and `convert`, which `Trainer` resumes from."""
     if (Path(save_directory) / MANIFEST_FILE).exists():
         raise FileExistsError(f"{save_directory} holds a quantized model: call convert first, or choose another folder")
+    if "state_dict" not in options:  # which `Trainer` passes for its checkpoints
+        warnings.warn("this saves the training state, in float: for an INT4 model, call convert first", stacklevel=2)
     # `Trainer` looks for the names that tensors have in memory.
     type(model).save_pretrained(model, save_directory, *args, **{"save_original_format": False, **options})

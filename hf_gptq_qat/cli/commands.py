@@ -65,6 +65,8 @@ def evaluate(
     GptqQatConfig(max_nll_ratio=max_nll_ratio, **limits)  # to refuse bad values before loading anything
     subject = load(model, revision, dtype, device)
     original = load(reference, "main", subject.dtype, device) if reference else load_base_model(subject, device)
+    if getattr(original, "is_quantized", False) and not getattr(subject, "is_quantized", False):
+        raise ValueError(f"{reference} is quantized and {model} is not: the float model goes after --reference")
     gate_source = click.get_current_context().get_parameter_source("max_nll_ratio")
     if original is None and gate_source is not ParameterSource.DEFAULT:
         raise ValueError("--max-nll-ratio needs the float model: pass it as --reference")
@@ -76,7 +78,7 @@ def evaluate(
     if as_json:
         output.print_json({"evaluation": figures, "decision": decision, "size": size})
     else:
-        output.print_evaluation(figures, decision, size)
+        output.print_evaluation(figures, decision, size, getattr(subject, "is_quantized", False))
     return exit_status(decision)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import click
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hf_gptq_qat.artifacts.hub import WEIGHT_FILES
@@ -32,9 +33,18 @@ def load(
     if only_ours and MARKER not in getattr(settings, "quantization_config", {}):
         raise ValueError(f"{name} is not a checkpoint of hf_gptq_qat")
     options = {"device_map": choose_device(device)} | placement | ({"quantization_config": config} if config else {})
-    return class_for(settings).from_pretrained(
-        name, revision=revision, dtype=dtype, trust_remote_code=_trusts(), **options
-    )
+    try:
+        return class_for(settings).from_pretrained(
+            name, revision=revision, dtype=dtype, trust_remote_code=_trusts(), **options
+        )
+    except SafetensorError as error:
+        raise OSError(f"the weights of {name} are damaged or incomplete, so fetch them again: {error}") from error
+
+
+def load_original(name: str, dtype: Any, device: str | None) -> Any:
+    """For `--reference`."""
+    require_float_model(name, "main")
+    return load(name, "main", dtype, device)
 
 
 def load_skeleton(name: str, revision: str, dtype: str) -> Any:
@@ -68,6 +78,10 @@ def checkpoint_folder(name: str, revision: str) -> Path:
 
 def choose_device(device: str | None) -> str:
     device = device or (f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.device(device)
+    except RuntimeError:
+        raise ValueError(f"--device takes a name such as cpu, cuda or cuda:1, not {device}") from None
     if device.startswith("cuda") and not torch.cuda.is_available():
         raise ValueError(f"--device {device} was asked for, but torch finds no CUDA device")
     return device

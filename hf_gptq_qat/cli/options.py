@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 import click
+from accelerate.utils import convert_file_size_to_int
 
 from hf_gptq_qat.core.recipe import METHODS, Recipe
 
@@ -18,24 +19,49 @@ def exit_status(decision: dict[str, Any] | None) -> int:
     return GATE_FAILED if decision and not decision["passed"] else 0
 
 
+def whole_number(text: str) -> int:
+    if not text.strip().removeprefix("-").isdecimal():
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(text)
+
+
 def group_size(text: str) -> int | str:
     named: dict[str, int | str] = {"row": -1, "tensor": "tensor"}
-    return named.get(text) or int(text)
+    return named.get(text) or whole_number(text)
+
+
+def memory_size(text: str) -> int:
+    try:
+        return convert_file_size_to_int(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not a size with a unit, such as 8GB or 500MiB") from None
 
 
 def comma_separated(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     def listed(text: str) -> list[Any]:
-        return [parse(item.strip()) for item in text.split(",")]
+        try:
+            return [parse(item.strip()) for item in text.split(",")]
+        except ValueError as error:
+            raise ValueError(f"{error}; separate several by commas") from None
 
     return listed
 
 
 SPECIAL: dict[str, dict[str, Any]] = {
     "method": {"type": click.Choice(METHODS)},
-    "group_size": {"type": group_size, "default": str(Recipe.group_size), "metavar": "SIZE"},
-    "blocks": {"type": comma_separated(int), "metavar": "I,J,..."},
-    "ignore": {"multiple": True, "metavar": "PATTERN"},
-    "qat_steps": {"type": comma_separated(int), "default": str(Recipe.qat_steps), "metavar": "N,N,..."},
+    "group_size": {
+        "type": group_size,
+        "default": str(Recipe.group_size),
+        "metavar": "16..256|row|tensor",
+        "help": "Weights that share a scale.",
+    },
+    "blocks": {"type": comma_separated(whole_number), "metavar": "I,J,..."},
+    "ignore": {
+        "multiple": True,
+        "metavar": "PATTERN",
+        "help": "Layers to leave in float: a name, a glob, or re:REGEX. Repeat the flag for more.",
+    },
+    "qat_steps": {"type": comma_separated(whole_number), "default": str(Recipe.qat_steps), "metavar": "N,N,..."},
     "learning_rate": {"type": float},
     **{name: {"type": int} for name in ("head_bits", "extra_samples", "activation_bits", "observer_batches")},
 }

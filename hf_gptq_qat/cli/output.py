@@ -27,9 +27,10 @@ def print_table(rows: list[list[str]]) -> None:
 
 
 def print_evaluation(
-    figures: dict[str, Any], decision: dict[str, Any] | None, size: dict[str, int] | None = None
+    figures: dict[str, Any], decision: dict[str, Any] | None, size: dict[str, int] | None, quantized: bool = True
 ) -> None:
-    print_table(quality_rows(figures, size))
+    header, *rows = quality_rows(figures, size)
+    print_table([header if quantized else ["", "Reference", "Model"], *rows])
     click.echo(measured_on(figures))
     click.echo("Ranges are 95% intervals." if figures["rows"] > 1 else "One row is too few for an interval.")
     click.echo(verdict(decision) if decision else "No verdict: pass the float model as --reference.")
@@ -71,7 +72,7 @@ def estimates(forecast: dict[str, Any]) -> str:
     sizes = f"{megabytes(forecast['output_bytes'])} of weights, from {megabytes(forecast['float_bytes'])}"
     room = f"{forecast['peak_bytes'] / 1e9:.1f} GB of memory and {forecast['disk_bytes'] / 1e9:.1f} GB of disk"
     streaming = " The model is read a block at a time." if forecast["streams"] else ""
-    short = " That is more memory than there is." if forecast["peak_bytes"] > forecast["limit"] else ""
+    short = " That is more memory than is free or allowed." if forecast["peak_bytes"] > forecast["limit"] else ""
     return f"Expect {sizes}, in about {time}, with {room}.{short}{streaming}"
 
 

@@ -10,7 +10,7 @@ from hf_gptq_qat.artifacts import export as exporting
 from hf_gptq_qat.artifacts.hub import Upload, push_folder
 from hf_gptq_qat.artifacts.summary import megabytes
 from hf_gptq_qat.cli import output
-from hf_gptq_qat.cli.models import checkpoint_folder, choose_device, load
+from hf_gptq_qat.cli.models import checkpoint_folder, choose_device, load, load_original
 from hf_gptq_qat.cli.options import SOURCE, device_option, json_option, revision_option, trust_option, upload_options
 from hf_gptq_qat.reports import verify as verifying
 
@@ -44,7 +44,7 @@ def verify(
 
     If a check fails, the exit status is 1.
     """
-    load_reference = partial(load, reference, "main", device=device) if reference else None
+    load_reference = partial(load_original, reference, device=device) if reference else None
     result = verifying.verify(checkpoint_folder(checkpoint, revision), choose_device(device), dataset, load_reference)
     (output.print_json if as_json else output.print_verification)(result)
     return 0 if result["passed"] else 1

@@ -11,7 +11,7 @@ from typing import Any
 import click
 import psutil
 import torch
-from accelerate.utils import convert_file_size_to_int
+from click.core import ParameterSource
 
 from hf_gptq_qat import crew
 from hf_gptq_qat.artifacts.card import read_card
@@ -23,6 +23,7 @@ from hf_gptq_qat.cli.models import choose_device, load, load_skeleton, require_f
 from hf_gptq_qat.cli.options import (
     data_options,
     exit_status,
+    memory_size,
     model_options,
     recipe_options,
     upload_options,
@@ -42,7 +43,7 @@ WORK_FOLDER = ".hf-gptq-qat"
 @model_options
 @click.option(
     "--max-memory",
-    type=convert_file_size_to_int,
+    type=memory_size,
     metavar="SIZE",
     help="Such as 8GB, of the device. By default what is free.",
 )
@@ -65,7 +66,8 @@ def quantize(
 ) -> int:
     """Quantize MODEL, a Hub id or a folder, evaluate it, and save it in OUT.
 
-    If the run is stopped, the same command goes on from there. Under `accelerate launch`, the processes share it.
+    If the run is stopped, the same command goes on from there. Processes share it under torchrun or
+    `accelerate launch --multi_gpu`.
 
     If the quality gate fails, OUT is still written, nothing is pushed without --force, and the exit status is 3.
     """
@@ -74,6 +76,7 @@ def quantize(
         raise click.UsageError("the flags for uploading need --push REPO")
     upload = None if repo is None else Upload(repo, revision=push_revision, **wishes)
     config = GptqQatConfig(**settings, work_dir=out / WORK_FOLDER)
+    _warn_of_unused_flags(config)
     check_destination(out)
     read_card(out)
     if upload:
@@ -89,10 +92,12 @@ def quantize(
         return 0
     placement = _placement(where, forecast["limit"], config.work_dir) if max_memory or forecast["streams"] else {}
     with crew.together(where):
-        is_first = not crew.rank()
+        is_first, processes = not crew.rank(), crew.size()
     with locked(out) if is_first else nullcontext():
         if is_first:
-            click.echo(output.estimates(forecast), err=True)
+            shared = f" That is for one process, and {processes} share the work." if processes > 1 else ""
+            earlier = " Work of an earlier run is here, and is used if its inputs were the same." if written else ""
+            click.echo(output.estimates(forecast) + shared + earlier, err=True)
         try:
             load(model, revision, dtype, device, config, **placement).save_pretrained(out)
         except KeyboardInterrupt:
@@ -115,6 +120,13 @@ def quantize(
     if upload:
         _push(out, upload, manifest["decision"]["passed"], as_json)
     return exit_status(manifest["decision"])
+
+
+def _warn_of_unused_flags(config: GptqQatConfig) -> None:
+    for name in ("qat_steps", "learning_rate", "extra_samples"):
+        given = click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
+        if given and config.method != "qat":
+            click.echo(f"warning: --{name.replace('_', '-')} does nothing without --method qat", err=True)
 
 
 def _placement(device: torch.device, limit: int, work: Path) -> dict[str, Any]:

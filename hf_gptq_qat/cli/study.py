@@ -11,7 +11,7 @@ from transformers.utils import CONFIG_NAME, cached_file
 
 from hf_gptq_qat.cli import output
 from hf_gptq_qat.cli.models import choose_device, load, require_float_model
-from hf_gptq_qat.cli.options import GATE_FAILED, comma_separated, model_options, recipe_options
+from hf_gptq_qat.cli.options import GATE_FAILED, comma_separated, model_options, recipe_options, whole_number
 from hf_gptq_qat.data.origin import Origin
 from hf_gptq_qat.data.sources import hub_dataset
 from hf_gptq_qat.hf.config import GptqQatConfig
@@ -22,7 +22,7 @@ DEFAULTS = {"qat_steps": "5,20,50", "num_samples": 128, "eval_samples": 64, "max
 
 
 def block_choice(text: str) -> str | list[int]:
-    return text if text in ("middle", "all") else comma_separated(int)(text)
+    return text if text in ("middle", "all") else comma_separated(whole_number)(text)
 
 
 @click.command()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_gptq_qat.data.columns import LABELS, named
-from hf_gptq_qat.data.sources import MEDIA, Document, Record
+from hf_gptq_qat.data.sources import MEDIA, NO_TOKENIZER, Document, Record
 from hf_gptq_qat.model.task import UNLABELLED, UNSCORED, Batch, Task, as_batch, task_of
 from hf_gptq_qat.progress import progress
 
@@ -25,7 +25,7 @@ def examples_of(document: Document, model: Any, tokenizer: Any, length: int) -> 
     inputs = dict(record.columns)
     if isinstance(record.text, str):
         if tokenizer is None:
-            raise ValueError("text needs a tokenizer, and the model came with none: pass tokenizer=, or token ids")
+            raise ValueError(NO_TOKENIZER)
         inputs = {**inputs, **tokenizer(record.text, truncation=True, max_length=length)}
     elif isinstance(record.text, list):
         raise ValueError(f"{type(model).__name__} reads no chats: pass plain text, or a processor's output")

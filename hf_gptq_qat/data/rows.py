@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from hf_gptq_qat.data.examples import examples_of, signature
-from hf_gptq_qat.data.sources import Chat, Document, Record
+from hf_gptq_qat.data.sources import NO_TOKENIZER, Chat, Document, Record
 from hf_gptq_qat.model.task import Batch, Task, task_of
 
 STEP_TOKENS = 1024
@@ -70,7 +70,7 @@ def _windows(documents: Iterable[Document], tokenizer: Any, length: int) -> Iter
         elif isinstance(document, Tensor):
             yield from document.split(length)
         elif tokenizer is None:
-            raise ValueError("text needs a tokenizer, and the model came with none: pass tokenizer=, or token ids")
+            raise ValueError(NO_TOKENIZER)
         elif isinstance(document, str):
             pending += _encode(tokenizer, document + "\n")
             full = len(pending) // room * room

@@ -15,6 +15,8 @@ from hf_gptq_qat.data.files import COMPRESSIONS, READ, UNREAD, path_records
 
 Chat = list[Mapping[str, Any]]
 
+NO_TOKENIZER = "text needs a tokenizer, and the model came with none: save one beside it, or pass token ids"
+
 
 class Record(NamedTuple):
     """A row whose other columns may matter: labels, masks, sound or images."""
@@ -103,7 +105,8 @@ def _named_records(name: str, split: str) -> Iterable[Any]:
     if os.path.exists(path):
         return _records(path_records(path, split), split)
     if (match := hub_dataset(name)) is None:
-        raise FileNotFoundError(f"no such file: {name[:200]!r} (to pass text itself, put it in a list)")
+        hint = " (to pass text itself, put it in a list)" if " " in name else ""
+        raise FileNotFoundError(f"no such file: {name[:200]!r}{hint}")
     from datasets import load_dataset
 
     try:

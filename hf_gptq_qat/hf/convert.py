@@ -14,6 +14,7 @@ from hf_gptq_qat.hf.config import GptqQatConfig
 from hf_gptq_qat.hf.merge import merge
 from hf_gptq_qat.hf.prepare import Start
 from hf_gptq_qat.hf.quantizer import GptqQatQuantizer, warn_if_failed
+from hf_gptq_qat.model.checks import require_loaded
 from hf_gptq_qat.model.layers import float_layers, has_adapters, packed_layers
 from hf_gptq_qat.model.torchao import pack_torchao, read_weights, torchao_layers
 from hf_gptq_qat.model.trainable import observed_batches, pack_trained, qat_layers, steps_taken
@@ -29,6 +30,7 @@ def convert(model: Any, *, reference: Any = None, **settings: Any) -> Any:
     model, its folder or its Hub id. Adapters are merged by GPTQ, and evaluated against the model just before.
     `settings` are the fields of `GptqQatConfig` that concern text, and `max_nll_ratio`.
     """
+    require_loaded(model)
     if unknown := sorted(settings.keys() - {*TEXT_SETTINGS, "max_nll_ratio"}):
         raise TypeError(f"convert takes no {unknown[0]}, only reference, {', '.join(TEXT_SETTINGS)} and max_nll_ratio")
     # `Trainer` leaves its mixed precision wrapped around `forward`.
@@ -42,7 +44,7 @@ def convert(model: Any, *, reference: Any = None, **settings: Any) -> Any:
     if not packed_layers(model):
         raise ValueError("there is nothing to convert: call prepare_qat first, or add adapters to a quantized model")
     if reference is not None:
-        raise ValueError("a packed model takes no reference: a merge is evaluated against the model just before it")
+        raise ValueError("a packed model takes no reference: score it with evaluate. A merge is evaluated without one")
     return merge(model, settings)
 
 

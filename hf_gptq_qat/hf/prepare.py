@@ -10,6 +10,7 @@ from hf_gptq_qat.core.grid import range_grid
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.hf.config import GptqQatConfig
 from hf_gptq_qat.hf.quantizer import GptqQatQuantizer
+from hf_gptq_qat.model.checks import require_loaded
 from hf_gptq_qat.model.layers import block_layers, has_adapters, matrix, packed_layers
 from hf_gptq_qat.model.mixtures import split_experts, split_modules
 from hf_gptq_qat.model.plan import check_activations, make_plan
@@ -34,6 +35,7 @@ def prepare_qat(model: Any, config: GptqQatConfig | None = None) -> Any:
     A float model starts from round-to-nearest on the grid that `config` describes. A quantized one starts from its
     own codes. Train the result in any way, then call `convert`.
     """
+    require_loaded(model)
     if qat_layers(model):
         raise ValueError("this model has already been prepared")
     if has_adapters(model):

@@ -20,6 +20,11 @@ class NotFinite(ValueError):
     """A weight or an activation is NaN or infinite."""
 
 
+def require_loaded(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"pass a model that from_pretrained has loaded, not a {type(model).__name__}")
+
+
 def check_model(model: PreTrainedModel, trains: bool = False) -> None:
     """Refuse a model on several devices, and weights that are not finite."""
     if len({parameter.device for parameter in model.parameters() if not parameter.is_meta}) != 1:

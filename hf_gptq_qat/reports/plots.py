@@ -7,6 +7,7 @@ from hf_gptq_qat.reports.compare import group_label
 from hf_gptq_qat.reports.study import recovery
 
 COLOURS = {"rtn": "#d55e00", "gptq": "#0072b2"}
+BEHIND_TEXT = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
 PANELS = (
     ("perplexity", "Perplexity", 1),
     ("kl", "KL from float, nats", 1),
@@ -25,11 +26,11 @@ def plot_comparison(comparison: dict[str, Any], title: str, path: Path) -> None:
             rows = [row for row in results if row["method"] == method]
             places = [index + shift for index in range(len(rows))]
             bars = axes.bar(places, [row[key] * unit for row in rows], 0.4, color=colour, label=method.upper())
-            axes.bar_label(bars, fmt="%.3g", fontsize=7)
+            axes.bar_label(bars, fmt="%.3g", fontsize=8, rotation=90, padding=3, bbox=BEHIND_TEXT)
         if key != "kl":
             axes.axhline(original[key] * unit, color="0.3", linestyle="--", linewidth=1, label="float")
         axes.set_xticks(range(len(rows)), [group_label(row["group_size"]) for row in rows])
-        axes.set(title=label, xlabel="Group size")
+        axes.set(title=label, xlabel="Group size", ymargin=0.2)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.suptitle(f"{title}: {comparison['tokens']:,} test tokens ({comparison['text']})", parse_math=False)
@@ -54,7 +55,7 @@ def plot_study(result: dict[str, Any], path: Path) -> None:
                 axes.plot(baselines["gptq"]["seconds"], share, "s", color=colour, label=f"GPTQ, {measure.upper()}")
         for one, place in zip(candidates, zip(seconds, shares, strict=True), strict=True):
             weight = "bold" if one["steps"] == result["selected"]["steps"] else "normal"
-            axes.annotate(one["steps"], place, (0, 6), textcoords="offset points", ha="center", weight=weight)
+            axes.annotate(one["steps"], place, (0, 9), textcoords="offset points", ha="center", weight=weight)
         axes.set(
             title=title, xlabel="Seconds to quantize and train", ylabel="Gap from float recovered, %", ymargin=0.15
         )

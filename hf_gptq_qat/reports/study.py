@@ -105,7 +105,7 @@ def run_study(study: Study, enter: Callable[[str], None]) -> dict[str, Any]:
         "candidates": candidates,
         "selected": {"steps": best["steps"], "test": gaps, "nll_ratio": figures["nll_ratio"], "recovery": recoveries},
         "credit": _credit(baselines, gaps, study.start),
-        "decision": _decide(recoveries["start"][measure], measure, manifest["decision"]),
+        "decision": _decide(recoveries, measure, manifest["decision"]),
     }
 
 
@@ -125,7 +125,11 @@ def _credit(baselines: dict[str, Any], selected: dict[str, float], start: str) -
     return {step: amount / max(kl["rtn"], SMALLEST_GAP) for step, amount in removed.items()}
 
 
-def _decide(recovered: float, measure: str, gate: dict[str, Any]) -> dict[str, Any]:
-    reason = f"training recovered {recovered:.1%} of its starting point's gap in {measure.upper()}; {gate['reason']}"
+def _decide(recoveries: dict[str, dict[str, float]], measure: str, gate: dict[str, Any]) -> dict[str, Any]:
+    recovered, beside = recoveries["start"][measure], "below" if recoveries["gptq"][measure] > 0 else "no better than"
+    reason = (
+        f"training recovered {recovered:.1%} of its starting point's gap in {measure.upper()}, "
+        f"which leaves it {beside} plain GPTQ's; {gate['reason']}"
+    )
     verdict = "accept" if recovered > 0 and gate["passed"] else "tune further"
     return {"verdict": verdict, "reason": reason, "gate_passed": gate["passed"]}

@@ -14,14 +14,14 @@ from hf_gptq_qat.artifacts.manifest import Manifest, read_manifest, sha256, stil
 from hf_gptq_qat.artifacts.stock import stock_objection
 from hf_gptq_qat.data.rows import describe
 from hf_gptq_qat.data.splits import HELD_OUT, SELF_SAMPLED, drawn_test_rows, make_splits
-from hf_gptq_qat.evaluation import inference, record, score
+from hf_gptq_qat.evaluation import inference, load_reference, record, score
 from hf_gptq_qat.model.task import Batch, Task, class_for, task_of
 
 NLL_TOLERANCE = 0.003  # as a share: other kernels round otherwise
 KL_TOLERANCE = 0.05
 
 
-def verify(folder: Path, device: str, dataset: Any, load_reference: Callable[[Any], Any] | None) -> dict[str, Any]:
+def verify(folder: Path, device: str, dataset: Any, original: Callable[[Any], Any] | None) -> dict[str, Any]:
     """Each check has a list of problems. Checks stop at the first that has any, as later ones rest on it."""
     manifest = read_manifest(folder)
     checks = {"files": _file_problems(folder, manifest)}
@@ -32,8 +32,8 @@ def verify(folder: Path, device: str, dataset: Any, load_reference: Callable[[An
     if checks["tensors"]:
         return result
     checks["manifest"] = _manifest_problems(model, manifest)
-    if not checks["manifest"] and (dataset or load_reference):
-        reference = load_reference(model.dtype) if load_reference else None
+    if not checks["manifest"] and (dataset or original):
+        reference = load_reference(original(model.dtype), model) if original else None
         result["recomputed"], checks["evaluation"] = _recompute(model, manifest, dataset, reference)
     recipe = model.hf_quantizer.quantization_config
     return result | {
