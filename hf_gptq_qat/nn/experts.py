@@ -47,6 +47,7 @@ def split(experts: Any, names: list[str]) -> None:
         if experts.has_bias:
             delattr(experts, f"{name}_bias")
     experts.projections, experts.forward, experts._is_hf_initialized = names, partial(_forward, experts), True
+    experts.member_count = len(members(experts))
 
 
 def fuse(experts: Any) -> None:
@@ -59,7 +60,7 @@ def fuse(experts: Any) -> None:
             experts.register_parameter(name + suffix, nn.Parameter(tensor.detach().contiguous()))
     for index in range(len(every)):
         delattr(experts, str(index))
-    del experts.projections, experts.forward
+    del experts.projections, experts.forward, experts.member_count
 
 
 def members(experts: nn.Module) -> list[Any]:
@@ -74,17 +75,23 @@ def activate(experts: Any, outputs: list[Tensor]) -> Tensor:
 def _forward(experts: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
     x, chosen, shares = (*args, *kwargs.values())
     total = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, shares.dtype))
-    for index in chosen.unique().tolist():
-        if (expert := experts._modules.get(str(index))) is None:  # some models route tokens to no expert
-            continue
-        tokens, slots = torch.where(chosen == index)
-        *inner, down = expert.values()
-        rows = x[tokens]
-        output = down(activate(experts, [layer(rows) for layer in inner]))
-        if getattr(experts, "has_post_expert_norm", False):
-            output = experts._apply_post_expert_norm(output, chosen[tokens, slots])
-        total.index_add_(0, tokens, (output * shares[tokens, slots, None]).to(total.dtype))
-    return total.to(x.dtype)
+    # Sorted by expert, so that all but the products is done once. Some models route tokens to no expert.
+    indices, slots = chosen.flatten().sort(stable=True)
+    routed = (indices >= 0) & (indices < experts.member_count)
+    indices, slots = indices[routed], slots[routed]
+    if not len(slots):
+        return total.to(x.dtype)
+    used, counts = (part.tolist() for part in indices.unique_consecutive(return_counts=True))
+    *inner, down = zip(*(experts._modules[str(index)].values() for index in used), strict=True)
+
+    def project(layers: tuple[nn.Module, ...], rows: Tensor) -> Tensor:
+        return torch.cat([layer(part) for layer, part in zip(layers, rows.split(counts), strict=True)])
+
+    rows = x[tokens := slots // chosen.shape[1]]
+    output = project(down, activate(experts, [project(layers, rows) for layers in inner]))
+    if getattr(experts, "has_post_expert_norm", False):
+        output = experts._apply_post_expert_norm(output, indices)
+    return total.index_add_(0, tokens, (output * shares.flatten()[slots, None]).to(total.dtype)).to(x.dtype)
 
 
 def _fused_names(experts: Any) -> tuple[str, str]:
