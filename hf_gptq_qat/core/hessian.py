@@ -14,7 +14,7 @@ STRIP = 192
 TOKEN_WEIGHT = 4  # the most that a token counts for, beside the median one
 BAND = 4096  # outputs whose products with each other are kept, at most; it bounds the memory
 
-ProductAdder = Callable[[Tensor, Tensor, Tensor], None]
+ProductAdder = Callable[[Tensor, list[tuple[Tensor, Tensor]]], None]
 
 
 @contextmanager
@@ -30,25 +30,24 @@ def fast_float32_products() -> Iterator[None]:
         backend.fp32_precision = before
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add `left' right` to a float32 total. If they are one tensor, only the upper triangle is sure to be added."""
-    halves, options = left is right, dict[str, Any]()
-    if right.is_cuda and left.dtype == right.dtype and right.itemsize == 2:
-        options = {"out_dtype": torch.float32}
-    else:
-        right = right.float()
-        left = right if halves else left.float()
-    step = (STRIP if right.is_cpu else 8 * STRIP) if halves else len(total)
-    with fast_float32_products():
-        for start in range(0, len(total), step):
-            rows = slice(start, start + step)
-            total[rows, start:] += torch.mm(left[:, rows].T, right[:, start:], **options)
+def add_products(right: Tensor, sums: list[tuple[Tensor, Tensor]]) -> None:
+    """For each `(total, left)`, add `left' right` in float32; if `left` is `right`, perhaps only the upper triangle."""
+    narrow = right.is_cuda and right.itemsize == 2
+    factor, options = (right, {"out_dtype": torch.float32}) if narrow else (right.float(), dict[str, Any]())
+    for total, left in sums:
+        strip = STRIP if right.is_cpu else 8 * STRIP
+        rows, step = (factor.T, strip) if left is right else (left.to(factor.dtype).T, max(1, len(total)))
+        with fast_float32_products():
+            for start in range(0, len(total), step):
+                total[start : start + step, start:] += torch.mm(
+                    rows[start : start + step], factor[:, start:], **options
+                )
 
 
 class Moments:
     """Sums over tokens, for layers whose input is `Xq` in the quantized model and `Xf` in the float one."""
 
-    def __init__(self, weight: Tensor, writes_stream: bool = False, adder: ProductAdder = add_product) -> None:
+    def __init__(self, weight: Tensor, writes_stream: bool = False, adder: ProductAdder = add_products) -> None:
         rows, columns = weight.shape
         self.weight, self.writes_stream, self.tokens, self._add = weight, writes_stream, 0, adder
         self._upper = weight.new_zeros((columns, columns), dtype=torch.float32)
@@ -62,12 +61,11 @@ class Moments:
         For a writer, `original` is the output that would make the quantized model's stream the float one's.
         """
         self.tokens += len(quantized)
-        self._add(self._upper, quantized, quantized)
         drift = original if self.writes_stream else original - quantized
         if self._project_first and not self.writes_stream:
             with fast_float32_products():
                 drift = drift @ self.weight.T
-        self._add(self._drift, drift, quantized)
+        self._add(quantized, [(self._upper, quantized), (self._drift, drift)])
 
     def sums(self) -> list[Tensor]:
         return [self._upper, self._drift]
@@ -105,7 +103,7 @@ class OutputMoments:
             self.norms[batch].copy_(norms)
         clipped = gradients * (norms.median() / norms).clamp(max=1).nan_to_num(0).to(gradients.dtype)
         for upper, part in zip(self._uppers, clipped.chunk(len(self._uppers), dim=1), strict=True):
-            self._add(upper, part, part)
+            self._add(part, [(upper, part)])
 
     def sums(self) -> list[Tensor]:
         return self._uppers

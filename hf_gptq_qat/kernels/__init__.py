@@ -86,8 +86,8 @@ def column_rounder(device: torch.device) -> solver.ColumnRounder:
 @cache
 def product_adder(device: torch.device) -> hessian.ProductAdder:
     if device.type == "cpu" and (kernel := _back_end("cpu_moments")).supports() and adds_rightly(kernel, device):
-        return kernel.add_product
-    return hessian.add_product
+        return kernel.add_products
+    return hessian.add_products
 
 
 def fused_attention(query: Tensor, key: Tensor, value: Tensor) -> ModuleType | None:

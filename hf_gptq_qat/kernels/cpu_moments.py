@@ -19,16 +19,19 @@ def supports() -> bool:
     return multiplies_pairs() and not torch.cpu._is_amx_tile_supported()
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """As `core.hessian.add_product`."""
+def add_products(right: Tensor, sums: list[tuple[Tensor, Tensor]]) -> None:
+    """As in `core.hessian`."""
+    for start in range(0, len(right), TOKENS):
+        rights = token_panels(right[start : start + TOKENS])
+        for total, left in sums:
+            _add_panels(total, rights if left is right else token_panels(left[start : start + TOKENS]), rights)
+
+
+def _add_panels(total: Tensor, lefts: Tensor, rights: Tensor) -> None:
     rows, columns = total.shape
     whole = total.is_contiguous() and rows % BAND == columns % PANEL == 0
     out = total if whole else total.new_zeros((rows + -rows % BAND, columns + -columns % PANEL))
-    for start in range(0, len(right), TOKENS):
-        rights = token_panels(right[start : start + TOKENS])
-        lefts = rights if left is right else token_panels(left[start : start + TOKENS])
-        addresses = out.data_ptr(), lefts.data_ptr(), rights.data_ptr()
-        launch(_add, len(rights), *addresses, *out.shape, rights.shape[1])
+    launch(_add, len(rights), out.data_ptr(), lefts.data_ptr(), rights.data_ptr(), *out.shape, rights.shape[1])
     if not whole:
         total += out[:rows, :columns]
 

@@ -47,7 +47,7 @@ def rounds_rightly(kernel: ModuleType, device: torch.device) -> bool:
 def adds_rightly(kernel: ModuleType, device: torch.device) -> bool:
     def agrees() -> bool:
         left, right = _noise(9, 110, device).split([40, 70], 1)
-        kernel.add_product(found := left.new_zeros(40, 70), left, right)
+        kernel.add_products(right, [(found := left.new_zeros(40, 70), left)])
         return bool((found - left.T @ right).norm() < 0.02 * found.norm())
 
     return _passes(kernel, device, agrees)

@@ -2,7 +2,6 @@
 
 import mmap
 import uuid
-import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,22 +15,20 @@ class Pool:
     """For a CPU. Left on the heap, among tensors that come and go, those that stay would cost twice their size."""
 
     def __init__(self) -> None:
-        self.free: dict[int, list[mmap.mmap]] = defaultdict(list)  # by size
-        self.addresses: set[int] = set()
+        self.buffers: dict[int, torch.UntypedStorage] = {}  # by address
 
     def store(self, tensors: Iterable[Tensor]) -> None:
         for address, views in by_storage(tensors).items():
-            if address not in self.addresses:
+            if address not in self.buffers:
                 storage = views[0].untyped_storage()
-                repoint(views, self._lend(storage.nbytes()).copy_(storage))
+                repoint(views, self._unused(storage.nbytes()).copy_(storage))
 
-    def _lend(self, size: int) -> torch.UntypedStorage:
-        """Until no tensor uses it."""
-        buffer = self.free[size].pop() if self.free[size] else mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        weakref.finalize(loan := memoryview(buffer), self.free[size].append, buffer)
-        storage = torch.frombuffer(loan, dtype=torch.uint8).untyped_storage()
-        self.addresses.add(storage.data_ptr())
-        return storage
+    def _unused(self, size: int) -> torch.UntypedStorage:
+        for buffer in self.buffers.values():
+            if buffer.nbytes() == size and torch._C._storage_Use_Count(buffer._cdata) == 1:
+                return buffer
+        buffer = torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8).untyped_storage()
+        return self.buffers.setdefault(buffer.data_ptr(), buffer)
 
 
 class Spill:

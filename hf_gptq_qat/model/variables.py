@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import cache
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -71,5 +72,12 @@ def drop_spent(held: Iterable[tuple[Place, Tensor]], spent: set[Place]) -> list[
         if tensor.untyped_storage() in needed:
             kept.append(tensor)
         else:
-            tensor.data = tensor.new_full((), torch.nan).expand(tensor.shape)
+            tensor.data = _nan(tensor.dtype).expand(tensor.shape)
     return kept
+
+
+@cache
+def _nan(dtype: torch.dtype) -> Tensor:
+    """One for all, since every small thing that stays on the heap keeps the space around it from being reused."""
+    with torch.inference_mode(False):
+        return torch.full((), torch.nan, dtype=dtype, device="cpu")

@@ -3,7 +3,7 @@ import torch
 
 from hf_gptq_qat.core import solver
 from hf_gptq_qat.core.grid import Scheme, range_grid
-from hf_gptq_qat.core.hessian import Moments, add_product, factorize
+from hf_gptq_qat.core.hessian import Moments, add_products, factorize
 from hf_gptq_qat.kernels import cpu_rounding, product_adder
 from hf_gptq_qat.stages.rtn import round_to_nearest
 
@@ -76,7 +76,7 @@ def test_damping_rises_until_the_hessian_factorizes():
     assert factorize(torch.zeros(8, 8), 0.01, True) is None
 
 
-@pytest.mark.parametrize("adder", [add_product, product_adder(torch.device("cpu"))], ids=["torch", "fastest"])
+@pytest.mark.parametrize("adder", [add_products, product_adder(torch.device("cpu"))], ids=["torch", "fastest"])
 @pytest.mark.parametrize(("rows", "columns", "tokens"), [(20, 300, 501), (400, 300, 500), (64, 96, 2100)])
 @pytest.mark.parametrize("writes_stream", [False, True])
 def test_moments_match_their_definitions(rows, columns, tokens, writes_stream, adder):
