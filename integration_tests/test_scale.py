@@ -118,6 +118,7 @@ def test_a_changed_input_never_reuses_the_work(llama, tmp_path, monkeypatch):
         return len(calls)
 
     assert [solved(), solved(), solved(damp=0.02), solved(dataset=token_rows(16, seed=9))] == [8, 0, 8, 8]
+    assert solved(max_nll_ratio=2) == 0
     source.model.norm.weight.data[0] += 1
     source.save_pretrained(tmp_path / "float")
     assert solved() == 8

@@ -39,9 +39,8 @@ def add_products(right: Tensor, sums: list[tuple[Tensor, Tensor]]) -> None:
         rows, step = (factor.T, strip) if left is right else (left.to(factor.dtype).T, max(1, len(total)))
         with fast_float32_products():
             for start in range(0, len(total), step):
-                total[start : start + step, start:] += torch.mm(
-                    rows[start : start + step], factor[:, start:], **options
-                )
+                part = slice(start, start + step)
+                total[part, start:] += torch.mm(rows[part], factor[:, start:], **options)
 
 
 class Moments:

@@ -52,7 +52,7 @@ def run(
 def _key(model: Any, config: GptqQatConfig, splits: Splits, files: Sequence[str]) -> str:
     """All that decides the codes."""
     inputs = {
-        "weights": [sha256(Path(file)) for file in files if config.method != "rtn"],  # which keeps no work
+        "weights": [sha256(Path(file)) for file in files if config.method != "rtn"],  # RTN keeps no work
         "model": [type(model).__name__, str(model.dtype), model.config.to_dict() | dict.fromkeys(UNKEYED)],
         "recipe": config.settings() | {"max_nll_ratio": None},
         "tokens": splits.describe(),

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+SPARES = 4
+
 
 class Pool:
     """For a CPU. Left on the heap, among tensors that come and go, those that stay would cost twice their size."""
@@ -24,11 +26,19 @@ class Pool:
                 repoint(views, self._unused(storage.nbytes()).copy_(storage))
 
     def _unused(self, size: int) -> torch.UntypedStorage:
-        for buffer in self.buffers.values():
-            if buffer.nbytes() == size and torch._C._storage_Use_Count(buffer._cdata) == 1:
+        alone = _users(torch.UntypedStorage())
+        unused = [buffer for buffer in self.buffers.values() if _users(buffer) == alone]
+        for buffer in unused:
+            if buffer.nbytes() == size:
                 return buffer
+        for buffer in unused[:-SPARES]:  # where blocks differ in size, they would pile up
+            del self.buffers[buffer.data_ptr()]
         buffer = torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=torch.uint8).untyped_storage()
         return self.buffers.setdefault(buffer.data_ptr(), buffer)
+
+
+def _users(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
 
 
 class Spill:
