@@ -107,7 +107,7 @@ if __name__ == "__main__":
     model = quantize()
     cost = {
         "seconds": time.perf_counter() - started,
-        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
+        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
     }
     model, original = runnable(model), AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32)
     figures = divergence(original, lambda row: model(row[None]).logits[0], tokens["test"])
