@@ -117,7 +117,7 @@ def test_a_checkpoint_of_an_earlier_release_still_loads_and_saves(release, tmp_p
     figures = json.loads((folder / "quantization_manifest.json").read_text())["evaluation"]
     assert AutoModelForCausalLM.from_pretrained(tmp_path).quantization_manifest["evaluation"] == figures
     rows = token_rows(4, seed=1)
-    assert model(rows, labels=rows).loss.item() == pytest.approx(figures["quantized_nll"], rel=1e-4)
+    assert model(rows, labels=rows).loss.item() == pytest.approx(figures["quantized_nll"], rel=1e-5)
 
 
 @pytest.mark.parametrize("case", ["llama", "gpt2"])
