@@ -13,6 +13,8 @@ from transformers import AutoModelForCausalLM
 
 from conftest import quantized, token_rows
 from hf_gptq_qat import GptqQatConfig, calibration, training
+from hf_gptq_qat.artifacts.manifest import read_manifest
+from hf_gptq_qat.cli import quantize as quantize_command
 from hf_gptq_qat.model import spill, variables
 from hf_gptq_qat.model.offload import is_offloaded
 
@@ -130,6 +132,51 @@ def test_ctrl_c_says_how_to_go_on_and_success_leaves_no_working_files(run, llama
     assert status == 130 and "Run the same command" in error
     assert run("quantize", llama, "out", *SMALL)[0] == 0 and len(calls) == 9
     assert not list(Path("out").glob(".*"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "flags"),
+    [
+        ("llama", {}, "--head-bits 4 --max-memory 50MB"),
+        ("qwen2", {}, "--method qat --qat-steps 1 --extra-samples 0 --activation-bits 8"),
+        ("gpt2", {}, ""),
+        ("qwen3_moe", MIXTURE, "--max-memory 50MB"),
+    ],
+)
+def test_a_run_that_was_stopped_after_saving_solves_nothing_again(run, saved_model, monkeypatch, kind, sizes, flags):
+    command = ["quantize", saved_model(kind, **sizes), "out", *SMALL, *flags.split(), "--json"]
+    with pytest.MonkeyPatch.context() as patch:
+        count_calls(patch, quantize_command, "read_manifest", stop_at=1)  # by when the work folder has gone
+        assert run(*command)[0] == 130
+    before, tensors = read_manifest(Path("out")), load_file("out/model.safetensors")
+    calls = count_calls(monkeypatch, calibration, "gptq")
+    after = json.loads(run(*command)[1])
+    assert not calls and not list(Path("out").glob(".*"))
+    torch.testing.assert_close(load_file("out/model.safetensors"), tensors, atol=0, rtol=0)
+    for manifest in before, after:  # the shard holds the time too
+        del manifest["environment"]["seconds"], manifest["files"]["model.safetensors"]
+    assert after == before
+
+
+@pytest.mark.filterwarnings("ignore::hf_gptq_qat.QualityGateWarning")
+def test_a_saved_result_serves_only_its_own_inputs_and_only_while_it_is_whole(run, saved_model, monkeypatch):
+    source, calls = saved_model(), count_calls(monkeypatch, calibration, "gptq")
+
+    def solved(*flags):
+        calls.clear()
+        return run("quantize", source, "out", *SMALL, *flags)[0], len(calls)
+
+    assert [solved("--damp", "0.02"), solved(), solved("--max-nll-ratio", "0.5")] == [(0, 8), (0, 8), (3, 0)]
+    (source / "chat_template.jinja").write_text("another")
+    assert solved() == (0, 0) and Path("out/chat_template.jinja").read_text() == "another"
+    weights = Path("out/model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
+    assert solved() == (0, 8)
+    edited = AutoModelForCausalLM.from_pretrained("out")
+    edited.model.layers[0].mlp.up_proj.weight_scale.data *= 2
+    with pytest.warns(UserWarning, match="have changed"):
+        edited.save_pretrained("out")
+    assert solved() == (0, 8)
 
 
 def test_a_second_run_on_one_folder_is_turned_away(run, llama):

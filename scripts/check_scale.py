@@ -58,7 +58,7 @@ def finish(*arguments):
 
 def kills():
     start(make_model, "float", 256, 4).join()
-    flags, chance, again = ("--num-samples", "4"), random.Random(0), []
+    flags, chance, again, saved = ("--num-samples", "4"), random.Random(), [], 0
     seconds = min(finish("float", name, *flags) for name in ("warm", "whole"))
     expected = {
         name: tensor.view(torch.uint8).numpy().tobytes()
@@ -72,14 +72,14 @@ def kills():
         time.sleep(chance.uniform(0, 0.08 if saving else seconds))
         process.kill()
         process.join()
-        if Path(out, "config.json").exists() and not any(Path(out).glob(".hf-gptq-qat/run-*")):
-            continue  # it had finished
+        saved += Path(out, "config.json").exists()
         finish("float", out, *flags)
         found = load_file(f"{out}/model.safetensors")
         assert {name: tensor.view(torch.uint8).numpy().tobytes() for name, tensor in found.items()} == expected
         assert not any(Path(out).glob(".*")), "working files were left"
         again.append(len(Path(f"{out}.solved").read_text()) - 4 * SETS_A_BLOCK)
-    print(f"20 kills, the same tensors every time. Sets solved again, of {SETS_A_BLOCK} a block: {again}")
+    print(f"20 kills, {saved} of them after the checkpoint was in place, and the same tensors every time.")
+    print(f"Sets solved again, of {SETS_A_BLOCK} a block: {again}")
     assert max(again) <= SETS_A_BLOCK
 
 

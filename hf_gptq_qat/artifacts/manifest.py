@@ -176,6 +176,12 @@ def read_manifest(folder: Path) -> Manifest:
     return manifest
 
 
+def changed_files(folder: Path, manifest: Manifest) -> list[str]:
+    """Those that are missing too."""
+    hashes = manifest["files"]
+    return [name for name in hashes if not (folder / name).is_file() or sha256(folder / name) != hashes[name]]
+
+
 def sha256(file: Path) -> str:
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()

@@ -89,7 +89,8 @@ class GptqQatQuantizer(HfQuantizer):
         vars(self).pop("placement", None)
         outcome, self.workspace = run(model, self.tokenizer, config, self.files, self.limit)
         manifest = build_manifest(model, self.origin, config, outcome, time.perf_counter() - started)
-        self.adopt(model, config, manifest | {"unloaded_tensors": self.unloaded})
+        named = {"run": self.workspace.journal.name} if self.workspace.journal else {}
+        self.adopt(model, config, manifest | {"unloaded_tensors": self.unloaded} | named)
         if self.unloaded:
             some = f"{len(self.unloaded)} of the source's tensors, such as {self.unloaded[0]}"
             warnings.warn(f"{type(model).__name__} does not load {some}, so they are not saved", stacklevel=1)

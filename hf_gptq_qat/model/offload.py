@@ -58,9 +58,8 @@ def park(block: nn.Module, folder: Path, device: torch.device) -> None:
     release_free_memory()
 
 
-def gather(model: Any) -> None:
+def gather(model: Any, device: torch.device) -> None:
     """Leave the model whole on one device: the one that it ran on if it fits there, else the CPU."""
-    device = model.device
     for module in model.modules():
         for handle in vars(module).pop("shuttle", ()):
             handle.remove()

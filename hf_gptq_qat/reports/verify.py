@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from transformers.utils import CONFIG_NAME
 
 from hf_gptq_qat.artifacts import export, runtimes
-from hf_gptq_qat.artifacts.manifest import Manifest, read_manifest, sha256, still_true
+from hf_gptq_qat.artifacts.manifest import Manifest, changed_files, read_manifest, still_true
 from hf_gptq_qat.artifacts.stock import stock_objection
 from hf_gptq_qat.data.rows import describe
 from hf_gptq_qat.data.splits import HELD_OUT, SELF_SAMPLED, drawn_test_rows, make_splits
@@ -49,12 +49,10 @@ def verify(folder: Path, device: str, dataset: Any, original: Callable[[Any], An
 
 
 def _file_problems(folder: Path, manifest: Manifest) -> list[str]:
-    problems = []
-    for name, expected in manifest["files"].items():
-        if not (folder / name).is_file():
-            problems.append(f"{name} is missing")
-        elif sha256(folder / name) != expected:
-            problems.append(f"{name} has changed: its SHA-256 is not the manifest's")
+    problems = [
+        f"{name} has changed: its SHA-256 is not the manifest's" if (folder / name).is_file() else f"{name} is missing"
+        for name in changed_files(folder, manifest)
+    ]
     weights = {file.name for file in folder.glob("model*.safetensors*")} | {CONFIG_NAME}
     return problems + [f"{name} is not in the manifest" for name in sorted(weights - manifest["files"].keys())]
 
