@@ -21,7 +21,7 @@ from hf_gptq_qat.data.rows import STEP_TOKENS, batches, shuffled_batches, size
 from hf_gptq_qat.kernels import product_adder
 from hf_gptq_qat.model.checks import overflow
 from hf_gptq_qat.model.feeders import find_feeders
-from hf_gptq_qat.model.footprint import batch_tokens, tokens_that_fit
+from hf_gptq_qat.model.footprint import batch_tokens, spare_bytes, tokens_that_fit
 from hf_gptq_qat.model.head import head_inputs
 from hf_gptq_qat.model.heap import Heap, release_free_memory
 from hf_gptq_qat.model.layers import matrix, set_matrix
@@ -33,7 +33,7 @@ from hf_gptq_qat.nn.experts import is_experts
 from hf_gptq_qat.nn.linear import PackedLayer
 from hf_gptq_qat.stages.experts import Routed, solve_experts
 from hf_gptq_qat.stages.gptq import gptq, solve_table
-from hf_gptq_qat.stages.sensitivity import measure_sensitivity
+from hf_gptq_qat.stages.sensitivity import Sensitivity, measure_sensitivity
 from hf_gptq_qat.workspace import Workspace
 
 TRACE_TOKENS = 32
@@ -48,7 +48,7 @@ class Calibration:
     plan: Plan
     recipe: Recipe
     workspace: Workspace
-    sensitivity: dict[str, OutputMoments] = field(default_factory=dict)
+    sensitivity: Sensitivity = field(default_factory=Sensitivity)
     heap: Heap = field(default_factory=Heap)
 
     def solve_head(self, rows: list[Batch]) -> list[Solved]:
@@ -84,7 +84,9 @@ class Calibration:
         if weighs and not self.workspace.has(wiring.sets[-1][0]):
             # That leaves out experts, which are too many, each with too few tokens.
             layers = [name for names in wiring.sets for name in names if name in plan.schemes]
-            self.sensitivity = measure_sensitivity(model, layers, every, self.recipe.seed)
+            # The other half is for the backward pass, and then for the streams.
+            self.sensitivity = Sensitivity(spare_bytes(model, plan.blocks, self.workspace.limit) / 2, scratch)
+            measure_sensitivity(model, layers, every, self.recipe.seed, self.sensitivity)
         own, room = crew.share(every), tokens_that_fit(model, plan.blocks, self.workspace.limit)
         spills = [None if tokens <= room else scratch for tokens in accumulate(map(size, own))]
 
@@ -118,23 +120,25 @@ class Calibration:
         if is_experts(layer := self.model.get_submodule(names[0])):
             # Detached, or the float pass would free it as it moves on.
             routed = [Routed(original.input.detach(), *twin.arguments) for original, twin in arrivals]
-            return solve_experts(names[0], layer, routed, self._solve)
+            return solve_experts(names[0], layer, routed, partial(self._solve, outputs={}))
         weights = {name: matrix(self.model.get_submodule(name)) for name in names}
         moments = Moments(torch.cat(list(weights.values())), writes_stream, product_adder(self.model.device))
-        outputs = [self.sensitivity[name] for name in names if name in self.sensitivity]
+        outputs = self.sensitivity.take(names, self.model.device)
         for index, (original, twin) in enumerate(arrivals):
             parts = [twin.input, _output_wanted(layer, names[0], original, twin) if writes_stream else original.input]
             parts = [part.flatten(0, -2) for part in parts]
-            if (shares := token_weights(outputs, index, len(parts[0]))) is not None:
+            if (shares := token_weights(outputs.values(), index, len(parts[0]))) is not None:
                 parts = [part * shares.to(part.dtype) for part in parts]
             moments.add(*parts)
             del parts
-        return self._solve(weights, moments, balance)
+        return self._solve(weights, moments, outputs, balance)
 
-    def _solve(self, weights: dict[str, Tensor], moments: Moments, balance: bool = False) -> Iterator[Solved]:
+    def _solve(
+        self, weights: dict[str, Tensor], moments: Moments, outputs: dict[str, OutputMoments], balance: bool = False
+    ) -> Iterator[Solved]:
         first = next(iter(weights))
         self._tidy()
-        return gptq(weights, _pooled(moments, first), self.plan.schemes[first], self.recipe, self.sensitivity, balance)
+        return gptq(weights, _pooled(moments, first), self.plan.schemes[first], self.recipe, outputs, balance)
 
     def _tidy(self) -> None:
         """It costs about a tenth of the time, so only where there is a limit to keep."""

@@ -7,14 +7,20 @@ from typing import Any
 
 import torch
 
-from hf_gptq_qat.core.hessian import BAND
 from hf_gptq_qat.core.packing import PackedWeight
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.data.rows import STEP_TOKENS, row_length, size
 from hf_gptq_qat.data.splits import POOL, extra_rows, read_documents, read_rows, slice_size
 from hf_gptq_qat.kernels.cpu_dense import product_dtype
-from hf_gptq_qat.model.checks import QAT_NEEDS_ROOM
-from hf_gptq_qat.model.footprint import block_bytes, free_bytes, solver_bytes, stream_bytes, weight_bytes
+from hf_gptq_qat.model.checks import TRAINING_NEEDS_ROOM
+from hf_gptq_qat.model.footprint import (
+    block_bytes,
+    free_bytes,
+    output_moment_bytes,
+    solver_bytes,
+    stream_bytes,
+    weight_bytes,
+)
 from hf_gptq_qat.model.layers import find_blocks, matrix
 from hf_gptq_qat.model.mixtures import split_experts, split_modules
 from hf_gptq_qat.model.plan import make_plan
@@ -64,8 +70,8 @@ def shares_of_memory(skeleton: Any, recipe: Recipe, max_memory: dict[Any, int]) 
     total = weight_bytes(skeleton)
     if not must_stream(total, limit):
         return limit, {device: limit}
-    if recipe.method == "qat":
-        raise ValueError(QAT_NEEDS_ROOM)
+    if recipe.trains:
+        raise ValueError(TRAINING_NEEDS_ROOM)
     outside, block = _float_parts(skeleton)
     # accelerate keeps room for the largest module, so this leaves no block on the device.
     return limit, {"cpu": max_memory.get("cpu", 0) // 2} | {device: outside + max(outside, block)}
@@ -97,8 +103,8 @@ def preflight(
     tokens = _tokens(skeleton, tokenizer, recipe, dataset, eval_dataset)
     float_bytes = weight_bytes(skeleton)
     limit = limit or round(free_bytes(device))
-    if (streams := must_stream(float_bytes, limit)) and recipe.method == "qat":
-        raise ValueError(QAT_NEEDS_ROOM)
+    if (streams := must_stream(float_bytes, limit)) and recipe.trains:
+        raise ValueError(TRAINING_NEEDS_ROOM)
     split_experts(skeleton, plan.experts)
     tables = dict(list(plan.tables.items())[: 1 if plan.tables and is_tied(skeleton) else 2])
     weights = {name: matrix(skeleton.get_submodule(name)) for name in plan.schemes | tables}
@@ -152,15 +158,15 @@ def _tokens(model: Any, tokenizer: Any, recipe: Recipe, dataset: Any, eval_datas
 def _working_bytes(
     weights: list[torch.Tensor], recipe: Recipe, tokens: dict[str, int], device: torch.device
 ) -> tuple[float, float]:
-    """Beside the weights: what a run cannot do without, and the activations, which can wait on disk."""
+    """Beside the weights: what a run cannot do without, and what can wait on disk."""
     if recipe.method == "rtn":
         return solver_bytes(weights) / 2, 0
     activations = stream_bytes(weights, device) * tokens["calibration"]
     if recipe.method != "qat":
         return solver_bytes(weights), activations
-    outputs = sum(4 * len(weight) * min(len(weight), BAND) for weight in weights)
-    training = 20 * sum(map(torch.numel, weights)) if max(recipe.budgets) else 0
-    return max(solver_bytes(weights) + outputs, training), activations
+    solver, outputs = solver_bytes(weights), sum(map(output_moment_bytes, weights))
+    least = max(solver, 20 * sum(map(torch.numel, weights)) * recipe.trains)
+    return least, activations + max(0, solver + outputs - least)
 
 
 def _seconds(

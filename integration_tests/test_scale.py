@@ -19,6 +19,7 @@ from hf_gptq_qat.model import spill, variables
 from hf_gptq_qat.model.offload import is_offloaded
 
 MIXTURE = {"num_experts": 8, "num_experts_per_tok": 1, "moe_intermediate_size": 64}
+UNTRAINED = {"method": "qat", "qat_steps": 0, "extra_samples": 2, "max_length": 64}
 SMALL = ["--dataset", "text.txt", "--num-samples", "9", "--max-length", "64"]
 
 
@@ -47,6 +48,9 @@ def count_calls(monkeypatch, module, name, stop_at=None):
         ("llama", {}, {"method": "rtn", "blocks": [1], "activation_bits": 8}),
         ("gpt2", {}, {}),
         ("qwen3_moe", MIXTURE, {}),
+        ("qwen2", {"dtype": torch.bfloat16}, UNTRAINED | {"dataset": token_rows(40, 64), "head_bits": 8}),
+        ("gpt2", {}, UNTRAINED),
+        ("qwen3_moe", MIXTURE, UNTRAINED),
     ],
 )
 def test_a_streamed_run_gives_the_same_model(saved_model, tmp_path, monkeypatch, kind, sizes, settings):
@@ -60,6 +64,7 @@ def test_a_streamed_run_gives_the_same_model(saved_model, tmp_path, monkeypatch,
     model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, **placement)
     assert seen and not is_offloaded(model)
     assert_same(model, expected)
+    assert [one.requires_grad for one in model.parameters()] == [one.requires_grad for one in expected.parameters()]
     found, wanted = (one.quantization_manifest["evaluation"]["kl"] for one in (model, expected))
     assert found == pytest.approx(wanted, rel=1e-3)
     model.save_pretrained(tmp_path / "out")
@@ -69,9 +74,9 @@ def test_a_streamed_run_gives_the_same_model(saved_model, tmp_path, monkeypatch,
         assert is_offloaded(loaded) and torch.equal(loaded(token_rows(1)).logits, model(token_rows(1)).logits)
 
 
-def test_qat_says_beforehand_that_it_cannot_stream(run, llama):
+def test_training_says_beforehand_that_it_cannot_stream(run, llama):
     status, _, error = run("quantize", llama, "out", "--method", "qat", "--max-memory", "50MB", "--dry-run")
-    assert status == 1 and "must fit on the device" in error
+    assert status == 1 and "set qat_steps to 0" in error
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 from conftest import quantized, tiny_model, token_rows
 from hf_gptq_qat.core.hessian import OutputMoments
 from hf_gptq_qat.model.head import Head
-from hf_gptq_qat.stages.sensitivity import measure_sensitivity
+from hf_gptq_qat.stages.sensitivity import Sensitivity, measure_sensitivity
 
 DATA = {"dataset": token_rows(96, 64), "eval_dataset": token_rows(32, 64, seed=1), "extra_samples": 0}
 
@@ -93,7 +93,7 @@ def test_sensitivity_at_the_logits_is_the_hessian_of_kl(llama):
     gradients = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(OutputMoments, "add", lambda _, gradient, batch: gradients.append(gradient[::2]))
-        measure_sensitivity(model, ["model.norm"], [ids] * 4, seed=0)
+        measure_sensitivity(model, ["model.norm"], [ids] * 4, 0, Sensitivity())
     p, head = model(ids[:1]).logits[0, 0].softmax(0).detach(), model.lm_head.weight.detach()
     wanted, found = head.T @ (p.diag() - p.outer(p)) @ head, torch.cat(gradients).T @ torch.cat(gradients) / 1600
     assert float(found.trace()) == pytest.approx(float(wanted.trace()), rel=0.05)

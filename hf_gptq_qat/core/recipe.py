@@ -89,6 +89,10 @@ class Recipe:
     def budgets(self) -> list[int]:
         return sorted(set(_listed(self.qat_steps)))
 
+    @property
+    def trains(self) -> bool:
+        return self.method == "qat" and max(self.budgets) > 0
+
     def settings(self) -> dict[str, Any]:
         """These fields alone, so that a subclass's data never reaches a saved file."""
         return {setting.name: getattr(self, setting.name) for setting in fields(Recipe)}

@@ -10,7 +10,7 @@ from hf_gptq_qat.data.splits import make_splits
 from hf_gptq_qat.evaluation import inference
 from hf_gptq_qat.hf.config import GptqQatConfig
 from hf_gptq_qat.hf.resume import run_key, take_over
-from hf_gptq_qat.model.checks import NotFinite, check_model, check_running
+from hf_gptq_qat.model.checks import TRAINING_NEEDS_ROOM, NotFinite, check_model, check_running
 from hf_gptq_qat.model.offload import fetch_all_but_blocks, gather, is_offloaded
 from hf_gptq_qat.model.plan import make_plan
 from hf_gptq_qat.model.task import Task, as_batch, task_of
@@ -22,10 +22,12 @@ def run(
     model: Any, tokenizer: Any, config: GptqQatConfig, files: Sequence[str], limit: int | None
 ) -> tuple[Outcome, Workspace]:
     if offloaded := is_offloaded(model):
+        if config.trains:
+            raise ValueError(TRAINING_NEEDS_ROOM)
         fetch_all_but_blocks(model)
     device = model.device
     with inference(model), crew.together(device) if config.distributed else nullcontext():
-        check_model(model, trains=config.method == "qat")
+        check_model(model, gradients=config.method == "qat")
         # Each process may have shuffled its source differently.
         splits = crew.from_first(make_splits(model, tokenizer, config, config.dataset, config.eval_dataset))
         if task_of(model) is not Task.CAUSAL:

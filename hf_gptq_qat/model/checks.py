@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_gptq_qat.model.head import head_inputs
-from hf_gptq_qat.model.offload import is_offloaded
 from hf_gptq_qat.model.task import Batch, Task, run, task_of
 
-QAT_NEEDS_ROOM = "method='qat' takes gradients through the whole model, which must fit on the device: use method='gptq'"
+TRAINING_NEEDS_ROOM = (
+    "training needs the whole model on the device, and this one is too large: "
+    "set qat_steps to 0, which streams, and keeps the rest of method 'qat'"
+)
 
 
 class NotFinite(ValueError):
@@ -25,13 +27,11 @@ def require_loaded(model: Any) -> None:
         raise TypeError(f"pass a model that from_pretrained has loaded, not a {type(model).__name__}")
 
 
-def check_model(model: PreTrainedModel, trains: bool = False) -> None:
+def check_model(model: PreTrainedModel, gradients: bool = False) -> None:
     """Refuse a model on several devices, and weights that are not finite."""
     if len({parameter.device for parameter in model.parameters() if not parameter.is_meta}) != 1:
         raise ValueError("a process quantizes on one device: pass a device_map such as 'cpu', 'cuda:0' or 'auto'")
-    if trains and is_offloaded(model):
-        raise ValueError(QAT_NEEDS_ROOM)
-    if trains and torch.is_inference_mode_enabled():
+    if gradients and torch.is_inference_mode_enabled():
         raise ValueError("method='qat' needs gradients, so it cannot run under torch.inference_mode()")
     for name, extremes in _extremes(model).items():
         if not all(map(math.isfinite, extremes)):

@@ -8,6 +8,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from hf_gptq_qat.core.hessian import BAND
+
 
 def stream_bytes(weights: Collection[Tensor], device: torch.device) -> float:
     """For each token, of the two paused passes: vectors of the usual width, and one of the widest.
@@ -30,11 +32,19 @@ def batch_tokens(device: torch.device) -> int:
     return 1024 if device.type == "cpu" else 16384
 
 
+def output_moment_bytes(weight: Tensor) -> int:
+    return 4 * len(weight) * min(len(weight), BAND)
+
+
+def spare_bytes(model: Any, blocks: list[str], limit: int | None) -> float:
+    """What the device can hold beside the solver and two blocks."""
+    needed = solver_bytes(_weights(model, blocks)) + 2 * max(block_bytes(model, blocks))
+    return free_bytes(model.device, limit) - needed
+
+
 def tokens_that_fit(model: Any, blocks: list[str], limit: int | None) -> float:
-    """The calibration tokens whose activations the device can hold, beside the solver and two blocks."""
-    weights = _weights(model, blocks)
-    room = free_bytes(model.device, limit) - solver_bytes(weights) - 2 * max(block_bytes(model, blocks))
-    return room / stream_bytes(weights, model.device)
+    """The calibration tokens whose activations there is room for."""
+    return spare_bytes(model, blocks, limit) / stream_bytes(_weights(model, blocks), model.device)
 
 
 def weight_bytes(module: Any) -> int:
@@ -53,7 +63,8 @@ def _weights(model: Any, blocks: list[str]) -> list[Tensor]:
 
 def free_bytes(device: torch.device, limit: int | None = None) -> float:
     if device.type == "cuda":
-        free, used = torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device)
+        used = torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - used  # torch's cache too
     else:
         free = psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         used = psutil.Process().memory_info().rss

@@ -66,11 +66,12 @@ def saturation(model: nn.Module) -> float:
 @contextmanager
 def only_training(model: nn.Module, chosen: list[nn.Parameter]) -> Iterator[None]:
     """No other parameter gets a gradient."""
-    others = [parameter for parameter in set(model.parameters()) - set(chosen) if parameter.requires_grad]
-    for parameter in others:
-        parameter.requires_grad_(False)
+    kept = set(chosen)
+    others = [name for name, parameter in model.named_parameters() if parameter.requires_grad and parameter not in kept]
+    for name in others:
+        model.get_parameter(name).requires_grad_(False)
     try:
         yield
     finally:
-        for parameter in others:
-            parameter.requires_grad_(True)
+        for name in others:  # an offloaded one is another object by now
+            model.get_parameter(name).requires_grad_(True)

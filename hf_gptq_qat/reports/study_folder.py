@@ -118,7 +118,7 @@ def _run_stages(
     layers = replace(layers, experts={})
 
     with inference(model):
-        check_model(model, trains=True)
+        check_model(model, gradients=True)
         enter("data")
         if sources["train"] and hub_dataset(sources["train"]):
             result["dataset"] = _pinned(sources["train"])

@@ -1,8 +1,10 @@
 """How much the model's predictions mind an error in each direction of each layer's output."""
 
-from collections.abc import Iterable
-from contextlib import ExitStack
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +17,11 @@ from hf_gptq_qat.data.rows import size
 from hf_gptq_qat.kernels import product_adder
 from hf_gptq_qat.kernels.cpu_attention import FastAttention
 from hf_gptq_qat.model.head import Head
-from hf_gptq_qat.model.layers import matrix
+from hf_gptq_qat.model.heap import Heap
+from hf_gptq_qat.model.layers import find_blocks, matrix
+from hf_gptq_qat.model.offload import is_offloaded
+from hf_gptq_qat.model.recompute import recomputing
+from hf_gptq_qat.model.spill import Spill
 from hf_gptq_qat.model.task import Batch, Task
 from hf_gptq_qat.model.trainable import only_training
 from hf_gptq_qat.progress import progress
@@ -23,14 +29,48 @@ from hf_gptq_qat.progress import progress
 SIGN_ROWS = 512  # random signs are slow to draw, so positions share this many rows of them
 
 
+class Sensitivity:
+    """Each layer's moments. Together they outweigh the model, so those beyond `room` bytes wait in `folder`."""
+
+    def __init__(self, room: float = math.inf, folder: Path = Path()) -> None:
+        self.room, self.folder = room, folder
+        self.moments: dict[str, OutputMoments] = {}
+        self.spills: dict[str, Spill] = {}
+
+    def keep(self, name: str, moments: OutputMoments) -> None:
+        self.moments[name] = moments
+        self.room -= sum(part.nbytes for part in moments.sums())
+        if self.room < 0:
+            self.spills[name] = Spill(self.folder)
+            self.spills[name].store(moments.sums())
+
+    @contextmanager
+    def opened(self, name: str, device: torch.device) -> Iterator[OutputMoments]:
+        """To add to them."""
+        moments, spill = self.moments[name], self.spills.get(name)
+        if spill:
+            spill.bring(moments.sums(), device)
+        yield moments
+        if spill:
+            spill.store(moments.sums())
+
+    def take(self, names: Iterable[str], device: torch.device) -> dict[str, OutputMoments]:
+        """For good."""
+        taken = {name: self.moments.pop(name) for name in names if name in self.moments}
+        for name in taken.keys() & self.spills.keys():
+            self.spills.pop(name).bring(taken[name].sums(), device)
+        return taken
+
+
 def measure_sensitivity(
-    model: PreTrainedModel, names: Iterable[str], batches: list[Batch], seed: int
-) -> dict[str, OutputMoments]:
+    model: PreTrainedModel, names: Iterable[str], batches: list[Batch], seed: int, found: Sensitivity
+) -> None:
     """The second moments of gradients whose covariance at the logits is the Hessian of KL, `diag(p) - p p'`."""
-    own = crew.share(batches)
+    own, device, heap = crew.share(batches), model.device, Heap()
     sizes, layers = [size(batch) for batch in own], {name: model.get_submodule(name) for name in names}
-    adder = product_adder(model.device)
-    moments = {name: OutputMoments(len(matrix(layer)), model.device, sizes, adder) for name, layer in layers.items()}
+    for name, layer in layers.items():
+        found.keep(name, OutputMoments(len(matrix(layer)), device, sizes, product_adder(device)))
+    tight = bool(found.spills) or is_offloaded(model)
     generator, head = torch.Generator().manual_seed(seed ^ crew.rank()), Head(model, batches[0])
     anchor = torch.zeros((), device=model.device, requires_grad=True)
 
@@ -51,15 +91,23 @@ def measure_sensitivity(
         if not output.requires_grad:  # the way back ends at the first of these layers
             output = output + anchor
         if output.requires_grad:  # a model may run a layer with gradients off
-            output.register_hook(lambda gradient: moments[name].add(gradient.flatten(0, -2), index))
+            output.register_hook(partial(add, name))
         return output
+
+    def add(name: str, gradient: Tensor) -> None:
+        with found.opened(name, device) as moments:
+            moments.add(gradient.flatten(0, -2), index)
+        if tight:
+            heap.tidy()
 
     with ExitStack() as hooks, only_training(model, []), progress("Weighing outputs", len(own), "batch") as bar:
         hooks.enter_context(FastAttention())
+        hooks.enter_context(recomputing(map(model.get_submodule, find_blocks(model)) if tight else ()))
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_hook(partial(watch, name)))
         for index, batch in enumerate(own):  # noqa: B007 (the hooks read it)
             head.backpropagate(batch, probe)
             bar.update()
-    crew.add_up(part for one in moments.values() for part in one.sums())
-    return moments
+    for name in layers if crew.size() > 1 else ():
+        with found.opened(name, device) as moments:
+            crew.add_up(moments.sums())
