@@ -23,7 +23,7 @@ from hf_gptq_qat.model.checks import overflow
 from hf_gptq_qat.model.feeders import find_feeders
 from hf_gptq_qat.model.footprint import batch_tokens, spare_bytes, tokens_that_fit
 from hf_gptq_qat.model.head import head_inputs
-from hf_gptq_qat.model.heap import Heap, release_free_memory
+from hf_gptq_qat.model.heap import Heap
 from hf_gptq_qat.model.layers import matrix, set_matrix
 from hf_gptq_qat.model.plan import Plan
 from hf_gptq_qat.model.streams import Pass, two_streams
@@ -49,7 +49,9 @@ class Calibration:
     recipe: Recipe
     workspace: Workspace
     sensitivity: Sensitivity = field(default_factory=Sensitivity)
-    heap: Heap = field(default_factory=Heap)
+
+    def __post_init__(self) -> None:
+        self.heap = Heap(limited=self.workspace.limit is not None)
 
     def solve_head(self, rows: list[Batch]) -> list[Solved]:
         """It comes first, as the embedding may be the same tensor."""
@@ -114,7 +116,7 @@ class Calibration:
                     if one.name == first:  # the quantized stream waits inside this module, and will finish its call
                         set_matrix(model.get_submodule(first), one.weight.dequantize())
                     yield one
-                self._tidy()
+                self.heap.make_room()
 
     def _solve_set(self, names: list[str], arrivals: Arrivals, writes_stream: bool, balance: bool) -> Iterator[Solved]:
         if is_experts(layer := self.model.get_submodule(names[0])):
@@ -137,13 +139,10 @@ class Calibration:
         self, weights: dict[str, Tensor], moments: Moments, outputs: dict[str, OutputMoments], balance: bool = False
     ) -> Iterator[Solved]:
         first = next(iter(weights))
-        self._tidy()
-        return gptq(weights, _pooled(moments, first), self.plan.schemes[first], self.recipe, outputs, balance)
-
-    def _tidy(self) -> None:
-        """It costs about a tenth of the time, so only where there is a limit to keep."""
-        if self.workspace.limit is not None:
-            release_free_memory()
+        self.heap.make_room()
+        return gptq(
+            weights, _pooled(moments, first), self.plan.schemes[first], self.recipe, outputs, balance, self.heap
+        )
 
     def _remembered(self, name: str, solve: Callable[[], Iterator[Solved]]) -> list[Solved]:
         def plain() -> list[Any]:

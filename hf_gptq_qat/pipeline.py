@@ -39,6 +39,8 @@ class Outcome:
     evaluation: dict[str, Any] | None
     training: dict[str, Any] | None = None
     observed_batches: int | None = None
+    seconds: float | None = None
+    """If an earlier run did the work."""
 
 
 def quantize(

@@ -179,3 +179,8 @@ def test_torchao_activations_are_refused():
     quantize_(model, QATConfig(Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup(32)), step="prepare"))
     with pytest.raises(ValueError, match="IntxWeightOnlyConfig"):
         convert(model)
+
+
+def test_a_dataset_that_convert_will_not_read_is_pointed_out():
+    with pytest.warns(UserWarning, match="pass eval_dataset"):
+        convert(prepare_qat(tiny_model()), dataset=IDS)

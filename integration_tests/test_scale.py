@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from hf_gptq_qat.artifacts.manifest import read_manifest
 from hf_gptq_qat.cli import quantize as quantize_command
 from hf_gptq_qat.model import spill, variables
 from hf_gptq_qat.model.offload import is_offloaded
+from scripts.tiny_models import tiny_config, tiny_random_model
 
 MIXTURE = {"num_experts": 8, "num_experts_per_tok": 1, "moe_intermediate_size": 64}
 UNTRAINED = {"method": "qat", "qat_steps": 0, "extra_samples": 2, "max_length": 64}
@@ -72,6 +74,14 @@ def test_a_streamed_run_gives_the_same_model(saved_model, tmp_path, monkeypatch,
     if kind != "gpt2":
         loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out", **placement)
         assert is_offloaded(loaded) and torch.equal(loaded(token_rows(1)).logits, model(token_rows(1)).logits)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("gpt_oss", torch.float16), ("jamba", torch.float32)])
+def test_streaming_keeps_float32_parts_and_weights_that_are_read_outside_their_layer(tmp_path, kind, dtype):
+    tiny_random_model(AutoModelForCausalLM, tiny_config(kind)).to(dtype).save_pretrained(tmp_path / "float")
+    config = GptqQatConfig(dataset=token_rows(4) % 250, eval_dataset=token_rows(1, seed=1) % 250, **UNTRAINED)
+    load = partial(AutoModelForCausalLM.from_pretrained, tmp_path / "float", quantization_config=config)
+    assert_same(load(device_map="auto", max_memory={"cpu": "1MB"}, offload_folder=tmp_path / "offload"), load())
 
 
 def test_training_says_beforehand_that_it_cannot_stream(run, llama):
@@ -153,14 +163,10 @@ def test_a_run_that_was_stopped_after_saving_solves_nothing_again(run, saved_mod
     with pytest.MonkeyPatch.context() as patch:
         count_calls(patch, quantize_command, "read_manifest", stop_at=1)  # by when the work folder has gone
         assert run(*command)[0] == 130
-    before, tensors = read_manifest(Path("out")), load_file("out/model.safetensors")
-    calls = count_calls(monkeypatch, calibration, "gptq")
-    after = json.loads(run(*command)[1])
-    assert not calls and not list(Path("out").glob(".*"))
-    torch.testing.assert_close(load_file("out/model.safetensors"), tensors, atol=0, rtol=0)
-    for manifest in before, after:  # the shard holds the time too
-        del manifest["environment"]["seconds"], manifest["files"]["model.safetensors"]
-    assert after == before
+    before, calls = read_manifest(Path("out")), count_calls(monkeypatch, calibration, "gptq")
+    _, printed, error = run(*command)
+    assert json.loads(printed) == before  # which holds the hash of every file
+    assert not calls and not list(Path("out").glob(".*")) and "an earlier run is here" in error
 
 
 @pytest.mark.filterwarnings("ignore::hf_gptq_qat.QualityGateWarning")
@@ -172,6 +178,7 @@ def test_a_saved_result_serves_only_its_own_inputs_and_only_while_it_is_whole(ru
         return run("quantize", source, "out", *SMALL, *flags)[0], len(calls)
 
     assert [solved("--damp", "0.02"), solved(), solved("--max-nll-ratio", "0.5")] == [(0, 8), (0, 8), (3, 0)]
+    Path("out/generation_config.json").write_text("{}")
     (source / "chat_template.jinja").write_text("another")
     assert solved() == (0, 0) and Path("out/chat_template.jinja").read_text() == "another"
     weights = Path("out/model.safetensors")

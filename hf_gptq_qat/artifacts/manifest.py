@@ -35,7 +35,9 @@ def build_manifest(
     model: PreTrainedModel, source: Origin | Manifest, recipe: Recipe, outcome: Outcome, seconds: float
 ) -> Manifest:
     """`source` is where the float model came from, or the manifest that this one follows."""
-    figures = outcome.evaluation
+    figures, seconds = outcome.evaluation, seconds if outcome.seconds is None else outcome.seconds
+    if figures and "weights_sha256" not in figures:  # those of an earlier run stay with the weights that it measured
+        figures = figures | {"weights_sha256": fingerprint(model)}
     if isinstance(source, Origin):
         source = {"base_model": source.identity(), "license": source.license()}
     runtimes = [PLUGIN] if stock_objection(model, recipe) else [PLUGIN, STOCK]
@@ -53,7 +55,7 @@ def build_manifest(
             "quantized_bytes": weight_bytes(model),
             "packed_share": packed_share(model),
         },
-        "evaluation": figures and {**figures, "weights_sha256": fingerprint(model)},
+        "evaluation": figures,
         "decision": decide(figures, recipe.max_nll_ratio) if figures else dict(UNEVALUATED),
         "runtimes": runtimes,
         **(

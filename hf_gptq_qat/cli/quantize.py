@@ -77,7 +77,7 @@ def quantize(
     upload = None if repo is None else Upload(repo, revision=push_revision, **wishes)
     config = GptqQatConfig(**settings, work_dir=out / WORK_FOLDER)
     _warn_of_unused_flags(config)
-    check_destination(out)
+    replaced = check_destination(out)
     read_card(out)
     if upload:
         check_access(upload)
@@ -96,8 +96,8 @@ def quantize(
     with locked(out) if is_first else nullcontext():
         if is_first:
             shared = f" That is for one process, and {processes} share the work." if processes > 1 else ""
-            earlier = " Work of an earlier run is here, and is used if its inputs were the same." if written else ""
-            click.echo(output.estimates(forecast) + shared + earlier, err=True)
+            earlier = " Work of an earlier run is here, and is used if its inputs were the same."
+            click.echo(output.estimates(forecast) + shared + earlier * bool(written or replaced), err=True)
         try:
             load(model, revision, dtype, device, config, **placement).save_pretrained(out)
         except KeyboardInterrupt:

@@ -1,7 +1,7 @@
 """What a set of layers learns from calibration, and the factorization that the solver works from."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -19,15 +19,16 @@ ProductAdder = Callable[[Tensor, list[tuple[Tensor, Tensor]]], None]
 
 @contextmanager
 def fast_float32_products() -> Iterator[None]:
-    """Hand float32 products to oneDNN, which may round their operands to bfloat16. The sums stay float32."""
-    backend = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before = backend.fp32_precision
+    """Let float32 products round their operands: to bfloat16 on a CPU, and TF32 on a GPU. The sums stay float32."""
+    cpu, gpu = torch.backends.mkldnn.matmul, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    before = cpu.fp32_precision, gpu.fp32_precision
     if torch.cpu._is_avx512_bf16_supported():
-        backend.fp32_precision = "bf16"
+        cpu.fp32_precision = "bf16"
+    gpu.fp32_precision = "tf32"
     try:
         yield
     finally:
-        backend.fp32_precision = before
+        cpu.fp32_precision, gpu.fp32_precision = before
 
 
 def add_products(right: Tensor, sums: list[tuple[Tensor, Tensor]]) -> None:
@@ -112,7 +113,7 @@ class OutputMoments:
         return [_mirrored(upper) for upper in self._uppers]
 
 
-def token_weights(outputs: list[OutputMoments], batch: int, tokens: int) -> Tensor | None:
+def token_weights(outputs: Iterable[OutputMoments], batch: int, tokens: int) -> Tensor | None:
     """What to multiply a batch's inputs by, so that a token counts more where the predictions mind its outputs more."""
     norms = [one.norms[batch] for one in outputs if len(one.norms[batch]) == tokens]
     if not norms:
@@ -166,6 +167,13 @@ def _reordered(square: Tensor, order: Tensor) -> Tensor:
     for rows, target in zip(order.split(STRIP), result.split(STRIP), strict=True):
         torch.gather(square[rows], 1, order.expand(len(rows), -1), out=target)
     return result
+
+
+def divide_inputs(hessian: Tensor, factors: Tensor) -> Tensor:
+    """In place: the Hessian of inputs whose channels are divided by `factors`."""
+    for rows, own in zip(hessian.split(STRIP), factors.split(STRIP), strict=True):
+        rows.div_(own.outer(factors))
+    return hessian
 
 
 def factorize(hessian: Tensor, damp: float, act_order: bool) -> Curvature | None:

@@ -1,6 +1,7 @@
 """`convert`: pack a model that the user has trained, through `prepare_qat`, an adapter or torchao."""
 
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -51,6 +52,8 @@ def convert(model: Any, *, reference: Any = None, **settings: Any) -> Any:
 def _pack(model: Any, start: Start, pack: Callable[[Any], None], reference: Any, settings: dict[str, Any]) -> Any:
     if reference is None and "eval_dataset" in settings:
         raise ValueError("evaluating needs the float model too: pass it, its folder or its Hub id as reference")
+    if "dataset" in settings:
+        warnings.warn("only a merge of adapters reads dataset: for test text, pass eval_dataset", stacklevel=3)
     started, quantizer, earlier = time.perf_counter(), start.quantizer, start.manifest
     config = replace(start.config, method="qat", **settings)
     quantizer.use_tokenizer(config.tokenizer)

@@ -29,6 +29,7 @@ from hf_gptq_qat.hf.config import QUANT_METHOD, CheckpointConfig, GptqQatConfig
 from hf_gptq_qat.hf.run import run
 from hf_gptq_qat.model.layers import packed_layers, unpack_layers
 from hf_gptq_qat.model.mixtures import split_modules
+from hf_gptq_qat.model.offload import plan_dtypes
 from hf_gptq_qat.model.plan import make_plan
 from hf_gptq_qat.model.tables import is_tied, packed_tables, tie_tables
 from hf_gptq_qat.nn.experts import fuse
@@ -62,7 +63,9 @@ class GptqQatQuantizer(HfQuantizer):
         self._look_at(model)
         if self.pre_quantized:
             place_empty_layers(model, config, config.stored[MARKER], files)
+            plan_dtypes(model)
             return
+        plan_dtypes(model)
         # All that can fail before any weight is read.
         require_float(stored_config(self.origin.folder))
         make_plan(model, replace(config))  # `replace` checks the fields again

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from transformers.utils import CONFIG_NAME
 
 from hf_gptq_qat import crew
 from hf_gptq_qat.artifacts.manifest import Manifest, changed_files, environment, read_manifest, sha256
@@ -45,9 +46,8 @@ def take_over(model: Any, folder: Path, key: str) -> Outcome | None:
         tie_tables(model, is_tied(model))
     training = manifest.get("qat")
     observed = training and training["observer"] and training["observer"]["frozen_after_batches"]
-    return Outcome(
-        manifest["data"], manifest["layers"], manifest["left_in_float"], manifest["evaluation"], training, observed
-    )
+    parts = {name: manifest[name] for name in ("data", "layers", "left_in_float", "evaluation")}
+    return Outcome(**parts, training=training, observed_batches=observed, seconds=manifest["environment"]["seconds"])
 
 
 def _saved_result(model: Any, folder: Path, key: str) -> tuple[dict[str, nn.Module], Manifest] | None:
@@ -56,7 +56,9 @@ def _saved_result(model: Any, folder: Path, key: str) -> tuple[dict[str, nn.Modu
     except (FileNotFoundError, ValueError):
         return None
     # Weights that were changed and saved again have lost their evaluation.
-    if manifest.get("run") != key or not manifest["evaluation"] or changed_files(folder, manifest):
+    if manifest.get("run") != key or not manifest["evaluation"]:
+        return None
+    if any(name == CONFIG_NAME or ".safetensors" in name for name in changed_files(folder, manifest)):
         return None
     saved = type(model).from_pretrained(folder, dtype=model.dtype, device_map="cpu")
     return split_modules(saved) | packed_layers(saved), manifest

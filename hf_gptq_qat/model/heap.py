@@ -12,13 +12,19 @@ def release_free_memory() -> None:
 
 
 class Heap:
-    """Releases free memory whenever the process has grown by a share of its size."""
+    """When to give free memory back."""
 
-    def __init__(self) -> None:
-        self.process = psutil.Process()
+    def __init__(self, limited: bool = False) -> None:
+        self.limited, self.process = limited, psutil.Process()
         self.least = self.process.memory_info().rss
 
+    def make_room(self) -> None:
+        """Before much is allocated. It costs about a tenth of the time, so only where there is a limit to keep."""
+        if self.limited:
+            release_free_memory()
+
     def tidy(self) -> None:
+        """Between batches: whenever the process has grown by a share of its size."""
         if (size := self.process.memory_info().rss) > SLACK * self.least:
             release_free_memory()
             self.least = self.process.memory_info().rss

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.hooks import remove_hook_from_module
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from torch import nn
+from transformers.core_model_loading import build_glob_alternation
 
 from hf_gptq_qat.model.heap import release_free_memory
 from hf_gptq_qat.model.layers import find_blocks
@@ -17,10 +18,43 @@ def is_offloaded(model: nn.Module) -> bool:
     return any(getattr(hook, "offload", False) for module in model.modules() for hook in _hooks(module))
 
 
+def plan_dtypes(skeleton: Any) -> None:
+    """A 16-bit model may keep some weights in float32, which transformers forgets for those that it leaves on disk."""
+    for pattern, dtype in skeleton._get_dtype_plan(skeleton.dtype).items():
+        matches = build_glob_alternation([pattern])[0].search
+        for name, parameter in skeleton.named_parameters():
+            if matches(name) and parameter.is_floating_point():
+                parameter.data = parameter.data.to(dtype)
+
+
+class _WholeBlock(ModelHook):
+    """accelerate reads a layer's weights for its own call alone, and some blocks use them outside it."""
+
+    def init_hook(self, block: nn.Module) -> nn.Module:
+        inner = [module for module in block.modules() if module is not block]
+        self.readers = [(hook, one) for one in inner for hook in _hooks(one) if getattr(hook, "offload", False)]
+        return block
+
+    def pre_forward(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        for hook, module in self.readers:
+            hook.pre_forward(module)
+            hook.offload = False
+        return args, kwargs
+
+    def post_forward(self, block: nn.Module, output: Any) -> Any:
+        for hook, module in self.readers:
+            hook.offload = True
+            hook.post_forward(module, None)
+        return output
+
+
 def fetch_all_but_blocks(model: Any) -> None:
     """The embedding and the head are needed throughout. Blocks are read by accelerate at each call, until fetched."""
-    inside = {module for name in find_blocks(model) for module in model.get_submodule(name).modules()}
+    blocks = [model.get_submodule(name) for name in find_blocks(model)]
+    inside = {module for block in blocks for module in block.modules()}
     fetch(module for module in model.modules() if module not in inside)
+    for block in filter(is_offloaded, blocks):
+        add_hook_to_module(block, _WholeBlock(), append=True)
     for name, source in model.all_tied_weights_keys.items():  # each has been read on its own
         owner, _, part = name.rpartition(".")
         first, second = model.get_parameter(name), model.get_parameter(source)

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from hf_gptq_qat import crew
 from hf_gptq_qat.core.grid import Grid, QuantizedWeight, Scheme, search_grid
-from hf_gptq_qat.core.hessian import Curvature, Moments, OutputMoments, factorize, fast_float32_products
+from hf_gptq_qat.core.hessian import Curvature, Moments, OutputMoments, divide_inputs, factorize, fast_float32_products
 from hf_gptq_qat.core.recipe import Recipe
 from hf_gptq_qat.core.solver import Solved, refit_scales, solve, solve_by_rows, stack_rows
 from hf_gptq_qat.kernels import column_rounder
+from hf_gptq_qat.model.heap import Heap
 
 CORRECTION = 0.8  # the most of the inherited error that a layer cancels
 # Each column is also damped by this many times `damp` of its own diagonal, which helps on other text.
@@ -32,7 +34,8 @@ def gptq(
     scheme: Scheme,
     recipe: Recipe,
     sensitivity: dict[str, OutputMoments],
-    balance: bool = False,
+    balance: bool,
+    heap: Heap,
 ) -> Iterator[Solved]:
     """Solve layers that share an input, and report on each. Yields nothing if that input was all zeros."""
     drift, columns = moments.drift(), moments.weight.shape[1]
@@ -48,10 +51,11 @@ def gptq(
             outputs = None
             fallbacks.append("outputs weighed alike, as their gradients were zero or not finite")
         if outputs is not None and balance:
-            wanted = _balancing_factors(target, curvature, outputs)
-            if balanced := factorize(curvature.hessian / wanted.outer(wanted), 0, recipe.act_order):
-                target, curvature, factors = target * wanted, balanced, wanted
-        solve_rows = partial(_solve_rows, curvature, scheme, weight.dtype, recipe.block_size)
+            factors, hessian = _balancing_factors(target, curvature, outputs), curvature.hessian
+            del curvature  # it is large, and a layer that is balanced shares it with no other
+            curvature = cast(Curvature, factorize(divide_inputs(hessian, factors), 0, recipe.act_order))
+            target.mul_(factors)
+        solve_rows = partial(_solve_rows, curvature, scheme, weight.dtype, recipe.block_size, heap=heap)
         with fast_float32_products():
             quantized = solve_rows(target) if outputs is None else _solve_weighted(target, outputs, solve_rows)
             report = {"error": _error(target, quantized, curvature), "tokens": moments.tokens, "fallbacks": fallbacks}
@@ -62,7 +66,7 @@ def solve_table(name: str, table: Tensor, moments: Moments, scheme: Scheme, reci
     """A head, from the float model's inputs: no error has been made before it."""
     if curvature := _curvature(moments, recipe):
         with fast_float32_products():
-            quantized = _solve_rows(curvature, scheme, table.dtype, recipe.block_size, table)
+            quantized = _solve_rows(curvature, scheme, table.dtype, recipe.block_size, table, Heap())
             report = {"error": _error(table, quantized, curvature), "tokens": moments.tokens, "fallbacks": []}
         yield Solved(name, quantized, report)
 
@@ -93,7 +97,7 @@ def _balancing_factors(target: Tensor, curvature: Curvature, outputs: OutputMome
 
 
 def _solve_rows(
-    curvature: Curvature, scheme: Scheme, dtype: torch.dtype, block_size: int, target: Tensor
+    curvature: Curvature, scheme: Scheme, dtype: torch.dtype, block_size: int, target: Tensor, heap: Heap
 ) -> QuantizedWeight:
     """Rows are independent, so they are shared between the processes, and taken a few at a time."""
 
@@ -103,6 +107,7 @@ def _solve_rows(
         quantized = solve(rows, grid, curvature, block_size=block_size, sweeps=SWEEPS, rounder=rounder)
         return quantized if scheme.per_tensor else refit_scales(rows, quantized, curvature)
 
+    heap.make_room()
     if scheme.per_tensor or len(target) < crew.size():
         return solve_part(target.float())
     own = target.tensor_split(crew.size())[crew.rank()]
