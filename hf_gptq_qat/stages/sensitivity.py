@@ -70,6 +70,7 @@ def measure_sensitivity(
     sizes, layers = [size(batch) for batch in own], {name: model.get_submodule(name) for name in names}
     for name, layer in layers.items():
         found.keep(name, OutputMoments(len(matrix(layer)), device, sizes, product_adder(device)))
+        heap.tidy()
     tight = bool(found.spills) or is_offloaded(model)
     generator, head = torch.Generator().manual_seed(seed ^ crew.rank()), Head(model, batches[0])
     anchor = torch.zeros((), device=model.device, requires_grad=True)
@@ -88,6 +89,8 @@ def measure_sensitivity(
         return noise.sub_(probabilities.mul_(noise.sum(1, keepdim=True)))
 
     def watch(name: str, _: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
+        if tight:
+            heap.tidy()
         if not output.requires_grad:  # the way back ends at the first of these layers
             output = output + anchor
         if output.requires_grad:  # a model may run a layer with gradients off
