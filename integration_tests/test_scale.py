@@ -81,7 +81,9 @@ def test_streaming_keeps_float32_parts_and_weights_that_are_read_outside_their_l
     tiny_random_model(AutoModelForCausalLM, tiny_config(kind)).to(dtype).save_pretrained(tmp_path / "float")
     config = GptqQatConfig(dataset=token_rows(4) % 250, eval_dataset=token_rows(1, seed=1) % 250, **UNTRAINED)
     load = partial(AutoModelForCausalLM.from_pretrained, tmp_path / "float", quantization_config=config)
-    assert_same(load(device_map="auto", max_memory={"cpu": "1MB"}, offload_folder=tmp_path / "offload"), load())
+    assert_same(model := load(), load(device_map="auto", max_memory={"cpu": "1MB"}, offload_folder=tmp_path / "work"))
+    model.save_pretrained(tmp_path / "out")
+    assert_same(model, AutoModelForCausalLM.from_pretrained(tmp_path / "out"))
 
 
 def test_training_says_beforehand_that_it_cannot_stream(run, llama):

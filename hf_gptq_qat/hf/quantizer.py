@@ -61,11 +61,10 @@ class GptqQatQuantizer(HfQuantizer):
         self.files, self.first_file = files, Path(files[0])
         self.origin = Origin(self.first_file.absolute().parent)
         self._look_at(model)
+        plan_dtypes(model)
         if self.pre_quantized:
             place_empty_layers(model, config, config.stored[MARKER], files)
-            plan_dtypes(model)
             return
-        plan_dtypes(model)
         # All that can fail before any weight is read.
         require_float(stored_config(self.origin.folder))
         make_plan(model, replace(config))  # `replace` checks the fields again
