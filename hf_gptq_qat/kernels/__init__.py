@@ -42,9 +42,10 @@ def _route(
     device: torch.device, dtype: torch.dtype, bits: int, columns: int, groups: int, symmetric: bool, tokens: int
 ) -> ModuleType:
     if dtype in DTYPES and columns % (groups * 32 // bits) == 0 and _has_back_ends(device):
+        tried = min(tokens, 3 if device.type == "cpu" else 65)  # beyond that, no kernel is compiled otherwise
         for kernel in map(_back_end, PRODUCTS[device.type]):
             fits = kernel.supports(tokens, columns * bits // 32, groups)
-            if fits and multiplies_rightly(kernel, device, dtype, bits, columns, groups, symmetric, min(tokens, 3)):
+            if fits and multiplies_rightly(kernel, device, dtype, bits, columns, groups, symmetric, tried):
                 return kernel
     return reference
 

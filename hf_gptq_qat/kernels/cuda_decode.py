@@ -1,15 +1,16 @@
-"""A few rows of input on a GPU: multiply straight from the packed words."""
+"""A few rows of input on a GPU: expand the weight in registers, on its way to the tensor cores."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hf_gptq_qat.core.packing import PackedWeight
-from hf_gptq_qat.kernels.cuda_layout import arguments, load_tile
+from hf_gptq_qat.kernels.cuda_layout import Tile, launch, load_tile
 
-MAX_TOKENS = 8
-TILE = {"ROWS": 4, "WORDS": 128}
+MAX_TOKENS = 64
+# A layer has too few rows to fill a GPU, so each warp takes its own slice of the columns.
+FEW = Tile(rows=16, slices=4, columns=128, tokens=8)
+MORE = Tile(rows=32, slices=4, columns=64, tokens=32, stages=2)
 
 
 def supports(tokens: int, width: int, groups: int) -> bool:
@@ -17,38 +18,40 @@ def supports(tokens: int, width: int, groups: int) -> bool:
 
 
 def matmul(x: Tensor, weight: PackedWeight) -> Tensor:
-    rows = len(weight.words)
-    out = x.new_empty((*x.shape[:-1], rows))
-    with torch.cuda.device_of(x):
-        grid = triton.cdiv(rows, TILE["ROWS"]), x.numel() // weight.columns
-        _multiply[grid](x.contiguous(), out, **arguments(weight), **TILE)
+    tokens, rows = x.numel() // weight.columns, weight.words.shape[0]
+    out, tile = x.new_empty((*x.shape[:-1], rows)), FEW if tokens <= FEW.tokens else MORE
+    launch(_multiply, (-(-rows // tile.rows), -(-tokens // tile.tokens), 1), x.contiguous(), out, weight, tile)
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens", "rows"])
 def _multiply(
     x: tl.tensor,
     out: tl.tensor,
     words: tl.tensor,
     scale: tl.tensor,
     zero_words: tl.tensor,
+    tokens: int,
     rows: int,
-    WIDTH: tl.constexpr,
-    GROUPS: tl.constexpr,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
     BITS: tl.constexpr,
     SYMMETRIC: tl.constexpr,
     ROWS: tl.constexpr,
-    WORDS: tl.constexpr,
+    SLICES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> None:
-    row, token = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    total = tl.zeros((ROWS, WORDS), tl.float32)
-    for start in range(0, WIDTH, WORDS):
-        word = start + tl.arange(0, WORDS)
-        inside = (row[:, None] < rows) & (word[None, :] < WIDTH)
-        codes, zero, step = load_tile(
-            words, scale, zero_words, row[:, None], word[None, :], inside, WIDTH, GROUPS, BITS, SYMMETRIC
-        )
-        column = (token * WIDTH + word[:, None]) * (32 // BITS) + tl.arange(0, 32 // BITS)[None, :]
-        inputs = tl.load(x + column, word[:, None] < WIDTH, 0.0).to(tl.float32)
-        total += (tl.sum(codes * inputs[None, :, :], 2) - zero * tl.sum(inputs, 1)[None, :]) * step
-    tl.store(out + token * rows + row, tl.sum(total, 1), row < rows)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    read = tl.minimum(row, rows - 1)[None, :, None]
+    total = tl.zeros((SLICES, ROWS, TOKENS), tl.float32)
+    for first in range(0, K, SLICES * COLUMNS):
+        start = first + tl.arange(0, SLICES)[:, None, None] * COLUMNS
+        dense = load_tile(words, scale, zero_words, read, start, K, GROUP, SPAN, BITS, SYMMETRIC, COLUMNS)
+        column = start + tl.arange(0, COLUMNS)[None, :, None]
+        inputs = tl.load(x + token[None, None, :] * K + column, (token[None, None, :] < tokens) & (column < K), 0.0)
+        total = tl.dot(dense, inputs, total, input_precision="tf32x3")  # which only float32 heeds
+    inside = (token[None, :] < tokens) & (row[:, None] < rows)
+    tl.store(out + token[None, :] * rows + row[:, None], tl.sum(total, 0), inside)

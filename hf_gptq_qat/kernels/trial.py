@@ -27,9 +27,9 @@ def multiplies_rightly(
         dense, x = _noise(19, columns, device).to(dtype), _noise(max(1, tokens), columns, device).flip(1).to(dtype)
         grid = range_grid(dense, Scheme(bits, columns // groups, symmetric), dtype)
         weight = QuantizedWeight(grid.encode(dense).byte(), grid)
-        found = kernel.matmul(x, PackedWeight.of(weight, symmetric))
-        expected = (x.float()[:, None] * grid.decode(weight.codes)).sum(-1)
-        return bool((found - expected).norm() < 0.02 * expected.norm())
+        packed, expected = PackedWeight.of(weight, symmetric), (x.float()[:, None] * grid.decode(weight.codes)).sum(-1)
+        # Twice, as a first call may be launched in another way.
+        return all((kernel.matmul(x, packed) - expected).norm() < 0.02 * expected.norm() for _ in range(2))
 
     return _passes(kernel, device, agrees)
 
